@@ -1,0 +1,45 @@
+"""Faster local language models on MLX, with the same words.
+
+model = mtplx.load("smollm2-135m")
+print(model.generate("Why is the sky blue?", max_tokens=200).text)
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from mtplx.stats import Piece, Result, Stats
+from mtplx.types import ConfigError, ContextError, Grammar, ModelError, MtplxError, OptionError
+
+if TYPE_CHECKING:
+    from mtplx.model import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "ContextError",
+    "Grammar",
+    "Model",
+    "ModelError",
+    "MtplxError",
+    "OptionError",
+    "Piece",
+    "Result",
+    "Stats",
+    "load",
+]
+
+
+def load(model: str | os.PathLike[str] | None = None, **options: Any) -> "Model":
+    """Load a pack, Hub id or folder. `options` become the defaults of every generation."""
+    from mtplx import settings
+    from mtplx.model import Model, Plan
+
+    return Model(Plan(settings.parse({"model": model, **options})))
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Model":  # it brings in MLX, which `mtplx --help` should not wait for
+        from mtplx.model import Model
+
+        return Model
+    raise AttributeError(f"module 'mtplx' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""C++ kernels for Linux CPUs, and the backend that puts them into a model."""

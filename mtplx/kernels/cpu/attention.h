@@ -1,0 +1,121 @@
+// Causal attention over a half-precision cache, read once for a whole tile of queries.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+
+namespace mtplx {
+
+constexpr int kPage = 2 * kLanes;  // positions
+constexpr int kTileQueries = 6;
+
+// One key-value head within a cache of shape [pages, kv_heads, 2, kPage * head_dim]. A page holds
+// keys as [head_dim, kPage], so that scores need no sums across lanes, then values as [kPage, head_dim].
+struct HeadCache {
+  Half* start;
+  size_t page_stride;
+  int head_dim;
+
+  HeadCache(Half* cache, int head, int kv_heads, int head_dim)
+      : start(cache + size_t(head) * 2 * kPage * head_dim),
+        page_stride(size_t(kv_heads) * 2 * kPage * head_dim), head_dim(head_dim) {}
+
+  Half* keys(int page) const { return start + page * page_stride; }
+  Half* values(int page) const { return keys(page) + kPage * head_dim; }
+
+  void write(int position, const float* key, const float* value) const {
+    int page = position / kPage, slot = position % kPage;
+    for (int d = 0; d < head_dim; d++) {
+      keys(page)[d * kPage + slot] = to_half(key[d]);
+      values(page)[slot * head_dim + d] = to_half(value[d]);
+    }
+  }
+};
+
+struct Query {
+  const float* vector;  // already scaled
+  float* out;
+  int visible;  // positions that it attends to
+};
+
+// Turns scores into unnormalised weights, zero from `visible` on, and returns their sum.
+inline float exponentiate(float* scores, int visible, int padded) {
+  std::fill(scores + visible, scores + padded, -INFINITY);
+  Floats peaks = splat(-INFINITY), sums{};
+  for (int i = 0; i < padded; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
+  float peak = max_lanes(peaks);
+  for (int i = 0; i < padded; i += kLanes) {
+    Floats weights = exp(load<Floats>(scores + i) - peak);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_lanes(sums);
+}
+
+// The last query sees the most. The others give the rest a weight of exactly zero, so each result
+// is the same as if its query had come alone.
+template <int Count>
+void attend(const HeadCache& cache, const Query* queries) {
+  const int visible = queries[Count - 1].visible, pages = ceil_div(visible, kPage), padded = pages * kPage;
+  const int head_dim = cache.head_dim;
+  static thread_local std::vector<float> scratch;
+  scratch.resize(size_t(Count) * (padded + head_dim));
+  float* weights = scratch.data();              // [Count, padded]
+  float* totals = weights + Count * padded;     // [Count, head_dim]
+
+  for (int page = 0; page < pages; page++) {
+    Floats scores[Count][2] = {};
+    const Half* keys = cache.keys(page);
+    for (int d = 0; d < head_dim; d++, keys += kPage) {
+      __builtin_prefetch(keys + cache.page_stride);
+      Floats low = load_halves(keys), high = load_halves(keys + kLanes);
+#pragma GCC unroll 8
+      for (int q = 0; q < Count; q++) {
+        scores[q][0] = fma(low, splat(queries[q].vector[d]), scores[q][0]);
+        scores[q][1] = fma(high, splat(queries[q].vector[d]), scores[q][1]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int q = 0; q < Count; q++) {
+      store(weights + q * padded + page * kPage, scores[q][0]);
+      store(weights + q * padded + page * kPage + kLanes, scores[q][1]);
+    }
+  }
+  float sums[Count];
+  for (int q = 0; q < Count; q++) sums[q] = exponentiate(weights + q * padded, queries[q].visible, padded);
+
+  std::fill_n(totals, Count * head_dim, 0.f);
+  for (int page = 0; page < pages; page++) {
+    const int slots = std::min(kPage, visible - page * kPage);
+    for (int d = 0; d < head_dim; d += 2 * kLanes) {
+      Floats mixed[Count][2];
+#pragma GCC unroll 8
+      for (int q = 0; q < Count; q++) {
+        mixed[q][0] = load<Floats>(totals + q * head_dim + d);
+        mixed[q][1] = load<Floats>(totals + q * head_dim + d + kLanes);
+      }
+      const Half* values = cache.values(page) + d;
+      for (int slot = 0; slot < slots; slot++, values += head_dim) {
+        __builtin_prefetch(values + cache.page_stride);
+        Floats low = load_halves(values), high = load_halves(values + kLanes);
+#pragma GCC unroll 8
+        for (int q = 0; q < Count; q++) {
+          Floats weight = splat(weights[q * padded + page * kPage + slot]);
+          mixed[q][0] = fma(low, weight, mixed[q][0]);
+          mixed[q][1] = fma(high, weight, mixed[q][1]);
+        }
+      }
+#pragma GCC unroll 8
+      for (int q = 0; q < Count; q++) {
+        store(totals + q * head_dim + d, mixed[q][0]);
+        store(totals + q * head_dim + d + kLanes, mixed[q][1]);
+      }
+    }
+  }
+  for (int q = 0; q < Count; q++) {
+    for (int d = 0; d < head_dim; d++) queries[q].out[d] = totals[q * head_dim + d] / sums[q];
+  }
+}
+
+}  // namespace mtplx

@@ -1,0 +1,185 @@
+// A whole pre-norm decoder layer: RMS norms, RoPE, grouped-query attention and a SwiGLU MLP.
+// Optional query and key norms and an output gate make it Qwen's layer as well as Llama's.
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+
+namespace mtplx {
+
+inline void rms_norm(const float* x, const std::vector<float>& gain, float eps, float* out) {
+  const int width = gain.size();
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
+  float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(x + i) * inverse * load<Floats>(&gain[i]));
+}
+
+// The rows of one sequence, which follow the `offset` positions already in its cache.
+struct Segment {
+  Half* cache;
+  int offset, rows;
+};
+
+struct Layer {
+  using Weights = std::shared_ptr<Matrix>;
+  Weights query, key, value, output, gate, up, down;
+  std::vector<float> attention_gain, mlp_gain, query_gain, key_gain;  // the last two may be empty
+  std::vector<float> frequencies;                                     // of the rotated pairs
+  int heads, kv_heads;
+  float eps;
+
+  int head_dim() const { return key->outputs / kv_heads; }
+  int width() const { return query->inputs; }
+
+  // x and out are [rows, width]. Without `out`, only the caches are filled.
+  void run(const float* x, const std::vector<Segment>& segments, float* out) const {
+    static thread_local Scratch reused;
+    Scratch& s = reused;
+    s.places.clear();
+    for (const Segment& segment : segments) {
+      for (int i = 0; i < segment.rows; i++) s.places.push_back({segment.cache, segment.offset + i});
+    }
+    normalise(x, attention_gain, s);
+    project(s, out != nullptr);
+    for_rows(s.rows(), [&](int row) { position(row, s, out != nullptr); });
+    if (!out) return;
+    mix(segments, s);
+    matmul(*output, s.input, out, x);
+    normalise(out, mlp_gain, s);
+    expand(s);
+    matmul(*down, s.input, out, out);
+  }
+
+ private:
+  struct Scratch {
+    std::vector<std::pair<Half*, int>> places;  // each row's cache and position
+    Activations input;
+    std::vector<float> projected;  // [rows, keys + values + queries]
+    std::vector<float> wide;       // [rows, whatever the next matmul reads]
+    int rows() const { return places.size(); }
+    float* reserve(std::vector<float>& buffer, size_t row_width) const {
+      if (buffer.size() < rows() * row_width) buffer.resize(rows() * row_width);
+      return buffer.data();
+    }
+  };
+
+  size_t projected_width() const { return 2 * key->outputs + query->outputs; }
+
+  // A gated layer follows each query with its gate.
+  float* query_of(Scratch& s, int row, int head) const {
+    return &s.projected[row * projected_width() + 2 * key->outputs + head * (query->outputs / heads)];
+  }
+
+  void normalise(const float* x, const std::vector<float>& gain, Scratch& s) const {
+    float* normed = s.reserve(s.wide, width());
+    s.input.resize(s.rows(), width());
+    for_rows(s.rows(), [&](size_t row) {
+      rms_norm(x + row * width(), gain, eps, normed + row * width());
+      s.input.set_row(row, normed + row * width());
+    });
+  }
+
+  void project(Scratch& s, bool with_queries) const {
+    float* projected = s.reserve(s.projected, projected_width());
+    const int kv_panels = key->panels();
+    for_panels(2 * kv_panels + (with_queries ? query->panels() : 0), s.rows(), [&](int panel, int row, int count) {
+      const int which = std::min(panel / kv_panels, 2);
+      PanelResult result;
+      multiply_panel(which == 0 ? *key : which == 1 ? *value : *query, panel - which * kv_panels, s.input, row,
+                     count, result);
+      for (int r = 0; r < count; r++) {
+        std::memcpy(projected + (row + r) * projected_width() + panel * kPanel, result[r], sizeof result[r]);
+      }
+    });
+  }
+
+  // Norms and rotates a row's queries and keys, and appends it to its cache.
+  void position(int row, Scratch& s, bool with_queries) const {
+    const auto [cache, at] = s.places[row];
+    const int pairs = frequencies.size(), dim = head_dim();
+    static thread_local std::vector<float> turns;
+    turns.resize(2 * pairs);
+    float *cosines = turns.data(), *sines = cosines + pairs;
+    for (int i = 0; i < pairs; i++) {
+      float angle = at * frequencies[i];
+      cosines[i] = std::cos(angle), sines[i] = std::sin(angle);
+    }
+    auto rotate = [&](float* v, const std::vector<float>& gain) {
+      if (!gain.empty()) rms_norm(v, gain, eps, v);
+      for (int i = 0; i < pairs; i++) {
+        float a = v[i], b = v[pairs + i];
+        v[i] = a * cosines[i] - b * sines[i];
+        v[pairs + i] = a * sines[i] + b * cosines[i];
+      }
+    };
+    for (int head = 0; head < kv_heads; head++) {
+      float* k = &s.projected[row * projected_width() + head * dim];
+      rotate(k, key_gain);
+      HeadCache(cache, head, kv_heads, dim).write(at, k, k + key->outputs);
+    }
+    const float scale = 1 / std::sqrt(float(dim));
+    for (int head = 0; with_queries && head < heads; head++) {
+      float* q = query_of(s, row, head);
+      rotate(q, query_gain);
+      for (int d = 0; d < dim; d++) q[d] *= scale;
+    }
+  }
+
+  // Attention, left in s.input for the output projection.
+  void mix(const std::vector<Segment>& segments, Scratch& s) const {
+    const int dim = head_dim(), sharing = heads / kv_heads;
+    const bool gated = query->outputs > heads * dim;
+    float* mixed = s.reserve(s.wide, heads * dim);
+    struct Tile {
+      int first_row, kv_head, first, count;  // `first` counts queries: row by row, then head by head
+    };
+    std::vector<Tile> tiles;
+    int first_row = 0;
+    for (const Segment& segment : segments) {
+      for (int head = 0, queries = segment.rows * sharing; head < kv_heads; head++) {
+        for (int first = 0; first < queries; first += kTileQueries) {
+          tiles.push_back({first_row, head, first, std::min(kTileQueries, queries - first)});
+        }
+      }
+      first_row += segment.rows;
+    }
+    pool().run(tiles.size(), [&](int first, int last) {
+      for (const Tile* tile = tiles.data() + first; tile < tiles.data() + last; tile++) {
+        Query queries[kTileQueries];
+        for (int i = 0; i < tile->count; i++) {
+          int row = tile->first_row + (tile->first + i) / sharing;
+          int head = tile->kv_head * sharing + (tile->first + i) % sharing;
+          queries[i] = {query_of(s, row, head), mixed + (size_t(row) * heads + head) * dim, s.places[row].second + 1};
+        }
+        HeadCache cache(s.places[tile->first_row].first, tile->kv_head, kv_heads, dim);
+        with_constant<kTileQueries>(tile->count, [&]<int Count>() { attend<Count>(cache, queries); });
+        for (const Query* q = queries; gated && q < queries + tile->count; q++) {
+          for (int d = 0; d < dim; d += kLanes) {
+            store(q->out + d, load<Floats>(q->out + d) * sigmoid(load<Floats>(q->vector + dim + d)));
+          }
+        }
+      }
+    });
+    s.input.set(mixed, s.rows(), heads * dim);
+  }
+
+  // silu(gate) * up, left in s.input for the down projection.
+  void expand(Scratch& s) const {
+    float* hidden = s.reserve(s.wide, up->outputs);
+    for_panels(up->panels(), s.rows(), [&](int panel, int row, int count) {
+      PanelResult gates, ups;
+      multiply_panel(*gate, panel, s.input, row, count, gates);
+      multiply_panel(*up, panel, s.input, row, count, ups);
+      for (int r = 0; r < count; r++) {
+        for (int side : {0, 1}) {
+          store(hidden + size_t(row + r) * up->outputs + panel * kPanel + side * kLanes,
+                gates[r][side] * sigmoid(gates[r][side]) * ups[r][side]);
+        }
+      }
+    });
+    s.input.set(hidden, s.rows(), up->outputs);
+  }
+};
+
+}  // namespace mtplx

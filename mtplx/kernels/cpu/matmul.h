@@ -1,0 +1,136 @@
+// Rows of floats times a quantized matrix. Each weight comes from memory once for all rows.
+//
+// Activations are rounded to 16-bit integers, so the sum over a group is exact. Groups are then
+// added in one fixed order, which is why a row's result does not depend on the rows beside it.
+#pragma once
+
+#include "matrix.h"
+
+namespace mtplx {
+
+class Activations {
+ public:
+  static constexpr int kBlock = 32;  // divides every group size
+  int rows = 0, width = 0;
+  std::vector<int16_t> codes;  // [rows, width]
+  std::vector<float> sums;     // [rows, width / kBlock], of the codes
+  std::vector<float> scales;   // [rows]
+
+  void resize(int new_rows, int new_width) {
+    rows = new_rows, width = new_width;
+    size_t size = size_t(rows) * width;
+    if (codes.size() < size) codes.resize(size), sums.resize(size / kBlock);
+    scales.resize(rows);
+  }
+
+  void set_row(int row, const float* x) {
+    using Shorts = int16_t __attribute__((vector_size(16)));
+    Floats peaks{};
+    for (int i = 0; i < width; i += kLanes) peaks = max(peaks, max(load<Floats>(x + i), -load<Floats>(x + i)));
+    float peak = std::max(max_lanes(peaks), 1e-30f), inverse = 32767 / peak;
+    scales[row] = peak / 32767 / kScaleLift;
+    for (int block = 0; block < width; block += kBlock) {
+      Floats sum{};
+      for (int i = block; i < block + kBlock; i += kLanes) {
+        Floats shifted = load<Floats>(x + i) * inverse + kRounder;
+        Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
+        std::memcpy(&codes[size_t(row) * width + i], &rounded, sizeof rounded);
+        sum += shifted - kRounder;
+      }
+      sums[(size_t(row) * width + block) / kBlock] = sum_lanes(sum);
+    }
+  }
+
+  void set(const float* x, int new_rows, int new_width) {
+    resize(new_rows, new_width);
+    for_rows(rows, [&](int row) { set_row(row, x + size_t(row) * width); });
+  }
+};
+
+constexpr int kTileRows = 5;    // two accumulators a row must fit in AVX2's 16 registers
+constexpr int kBlockRows = 60;  // their activations stay in the L2 cache while weights stream by
+using PanelResult = Floats[kBlockRows][2];
+
+template <int Bits, int Rows>
+inline void multiply_tile(const Matrix& m, const uint8_t* w, size_t ahead, const Activations& x, int row,
+                          Floats (*out)[2]) {
+  constexpr int kPerVector = 16 / Bits;  // inputs
+  constexpr uint16_t kMask = (1 << Bits) - 1;
+  const size_t width = x.width;
+  const int16_t* codes = &x.codes[row * width];
+  const float* sums = &x.sums[row * width / x.kBlock];
+  for (int r = 0; r < Rows; r++) out[r][0] = out[r][1] = Floats{};
+  for (int group = m.groups(); group > 0; group--) {
+    const Half* header = reinterpret_cast<const Half*>(w);
+    __builtin_prefetch(w + ahead);
+    w += kGroupHeader;
+    Ints dots[Rows][2] = {};
+    for (const int16_t* end = codes + m.group_size; codes < end; codes += kPerVector, w += sizeof(Words)) {
+      __builtin_prefetch(w + ahead);
+      Words words = load<Words>(w);
+#pragma GCC unroll 2
+      for (int pair = 0; pair < kPerVector; pair += 2) {
+        Words low = words >> pair * Bits & kMask, high = words >> (pair + 1) * Bits & kMask;
+#pragma GCC unroll 8
+        for (int r = 0; r < Rows; r++) {
+          dots[r][0] += dot_pairs(low, codes + r * width + pair);
+          dots[r][1] += dot_pairs(high, codes + r * width + pair);
+        }
+      }
+    }
+    const int blocks = m.group_size / x.kBlock;
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; r++) {
+      float sum = 0;
+      for (int block = 0; block < blocks; block++) sum += sums[r * width / x.kBlock + block];
+      for (int side : {0, 1}) {
+        Floats scale = load_halves(header + side * kLanes), bias = load_halves(header + kPanel + side * kLanes);
+        out[r][side] += fma(to_floats(dots[r][side]), scale, bias * sum);
+      }
+    }
+    sums += blocks;
+  }
+  for (int r = 0; r < Rows; r++) out[r][0] *= x.scales[row + r], out[r][1] *= x.scales[row + r];
+}
+
+// One panel of outputs for `count` (at most kBlockRows) rows from `row` on.
+inline void multiply_panel(const Matrix& m, int panel, const Activations& x, int row, int count, PanelResult out) {
+  for (int done = 0, tiles = ceil_div(count, kTileRows); done < count; tiles--) {
+    int rows = ceil_div(count - done, tiles);
+    // Later tiles find this panel in the cache, so they fetch the next one meanwhile.
+    size_t ahead = done ? m.panel_bytes() : 2048;
+    with_constant<kTileRows>(rows, [&]<int Rows>() {
+      auto tile = m.bits == 8 ? multiply_tile<8, Rows> : multiply_tile<4, Rows>;
+      tile(m, m.panel(panel), ahead, x, row + done, out + done);
+    });
+    done += rows;
+  }
+}
+
+// Runs body(panel, row, count) over all panels and blocks of rows, in parallel.
+template <class Body>
+void for_panels(int panels, int rows, const Body& body) {
+  pool().run(panels * ceil_div(rows, kBlockRows), [&](int first, int last) {
+    for (int task = first; task < last; task++) {
+      int row = task / panels * kBlockRows;
+      body(task % panels, row, std::min(kBlockRows, rows - row));
+    }
+  });
+}
+
+// out [rows, outputs] = x times the matrix, plus `residual` (which may be `out`) when given.
+inline void matmul(const Matrix& m, const Activations& x, float* out, const float* residual = nullptr) {
+  for_panels(m.panels(), x.rows, [&](int panel, int row, int count) {
+    PanelResult result;
+    multiply_panel(m, panel, x, row, count, result);
+    int columns = std::min(kPanel, m.outputs - panel * kPanel);
+    for (int r = 0; r < count; r++) {
+      size_t at = size_t(row + r) * m.outputs + panel * kPanel;
+      for (int c = 0; c < columns; c++) {
+        out[at + c] = result[r][c / kLanes][c % kLanes] + (residual ? residual[at + c] : 0.f);
+      }
+    }
+  });
+}
+
+}  // namespace mtplx

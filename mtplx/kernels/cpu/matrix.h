@@ -1,0 +1,133 @@
+// An affine-quantized weight matrix (weight = scale * code + bias), laid out for streaming.
+//
+// A panel holds 16 outputs, one group of inputs after another. A group is 16 scales and 16 biases
+// (Half), then vectors of 16 words. Word 2c + p of a vector serves outputs c and c + 8 at the
+// p-th input of a pair: as two bytes at 8 bits, or as four nibbles for two pairs at 4 bits.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "pool.h"
+
+namespace mtplx {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kGroupHeader = 2 * kPanel * sizeof(Half);
+// Scales are stored times this, which lifts small ones clear of Half's subnormal range.
+constexpr float kScaleLift = 256.f;
+
+class Matrix {
+ public:
+  const int outputs, inputs, bits, group_size;
+
+  Matrix(int outputs, int inputs, int bits, int group_size)
+      : outputs(outputs), inputs(inputs), bits(bits), group_size(group_size),
+        memory_(static_cast<uint8_t*>(std::aligned_alloc(64, bytes())), std::free) {
+    if (!memory_) throw std::bad_alloc();
+    std::memset(memory_.get(), 0, bytes());
+  }
+
+  int panels() const { return ceil_div(outputs, kPanel); }
+  int groups() const { return inputs / group_size; }
+  size_t group_bytes() const { return kGroupHeader + kPanel * group_size * bits / 8; }
+  size_t panel_bytes() const { return groups() * group_bytes(); }
+  size_t bytes() const { return panels() * panel_bytes(); }
+  const uint8_t* panel(int index) const { return memory_.get() + index * panel_bytes(); }
+
+  // From MLX's layout: codes [outputs, inputs] packed from the low bits up; the rest [outputs, groups].
+  void repack(const uint8_t* codes, const float* scales, const float* biases) {
+    fill([&](int output, int group, uint8_t* out) {
+      size_t at = size_t(output) * groups() + group;
+      const uint8_t* from = codes + at * group_size * bits / 8;
+      for (int i = 0; i < group_size; i++) out[i] = bits == 8 ? from[i] : from[i / 2] >> i % 2 * 4 & 15;
+      return Affine{to_half(scales[at] * kScaleLift), to_half(biases[at] * kScaleLift)};
+    });
+  }
+
+  // From floats [outputs, inputs]. Codes are chosen after the scale is rounded, not before.
+  void quantize(const float* weights) {
+    const float top = (1 << bits) - 1;
+    fill([&](int output, int group, uint8_t* out) {
+      const float* w = weights + size_t(output) * inputs + group * group_size;
+      Floats high = load<Floats>(w), negated_low = -high;
+      for (int i = kLanes; i < group_size; i += kLanes) {
+        high = max(high, load<Floats>(w + i));
+        negated_low = max(negated_low, -load<Floats>(w + i));
+      }
+      float low = -max_lanes(negated_low);
+      Affine affine{to_half((max_lanes(high) - low) / top * kScaleLift), to_half(low * kScaleLift)};
+      float inverse = affine.scale ? kScaleLift / from_half(affine.scale) : 0;
+      float bias = from_half(affine.bias) / kScaleLift;
+      for (int i = 0; i < group_size; i++) out[i] = int(std::clamp((w[i] - bias) * inverse + .5f, 0.f, top));
+      return affine;
+    });
+  }
+
+  // From the given outputs of another matrix.
+  void gather(const Matrix& source, const int* rows) {
+    fill([&](int output, int group, uint8_t* out) { return source.read(rows[output], group, out); });
+  }
+
+  void dequantize(int output, float* out) const {
+    uint8_t codes[kLargestGroup];
+    for (int group = 0; group < groups(); group++) {
+      Affine affine = read(output, group, codes);
+      float scale = from_half(affine.scale) / kScaleLift, bias = from_half(affine.bias) / kScaleLift;
+      for (int i = 0; i < group_size; i++) *out++ = scale * codes[i] + bias;
+    }
+  }
+
+ private:
+  static constexpr int kLargestGroup = 128;
+  struct Affine {
+    Half scale, bias;
+  };
+
+  uint16_t* group_words(int output, int group) const {
+    return reinterpret_cast<uint16_t*>(memory_.get() + output / kPanel * panel_bytes() + group * group_bytes());
+  }
+
+  // The word and the shift of one code within its group.
+  std::pair<int, int> locate(int column, int input) const {
+    int pair = input / 2, side = column / kLanes;
+    int vector = bits == 8 ? pair : pair / 2, shift = bits == 8 ? side * 8 : pair % 2 * 8 + side * 4;
+    return {(2 + vector) * kPanel + column % kLanes * 2 + input % 2, shift};
+  }
+
+  Affine read(int output, int group, uint8_t* codes) const {
+    const uint16_t* words = group_words(output, group);
+    int column = output % kPanel;
+    for (int i = 0; i < group_size; i++) {
+      auto [word, shift] = locate(column, i);
+      codes[i] = words[word] >> shift & ((1 << bits) - 1);
+    }
+    return {words[column], words[kPanel + column]};
+  }
+
+  template <class Source>
+  void fill(const Source& source) {
+    pool().run(panels(), [&](int first, int last) {
+      uint8_t codes[kLargestGroup];
+      for (int output = first * kPanel; output < std::min(last * kPanel, outputs); output++) {
+        for (int group = 0, column = output % kPanel; group < groups(); group++) {
+          Affine affine = source(output, group, codes);
+          uint16_t* words = group_words(output, group);
+          words[column] = affine.scale;
+          words[kPanel + column] = affine.bias;
+          for (int i = 0; i < group_size; i += 2) {
+            auto [word, shift] = locate(column, i);
+            words[word] |= codes[i] << shift;
+            words[word + 1] |= codes[i + 1] << shift;
+          }
+        }
+      }
+    });
+  }
+
+  std::unique_ptr<uint8_t, void (*)(void*)> memory_;
+};
+
+}  // namespace mtplx

@@ -1,0 +1,58 @@
+"""What models ask of a backend: layers that take every sequence's rows packed together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+import mlx.core as mx
+
+Projection = Callable[[mx.array], mx.array]
+
+
+def to_list(array: mx.array) -> list[Any]:
+    """Bring an array to the host. If it is not evaluated yet, this waits for the device."""
+    return cast(list[Any], array.tolist())
+
+
+class Cache(Protocol):
+    """One layer's memory of one sequence."""
+
+    def begin(self) -> None:
+        """The rows that follow may be taken back."""
+
+    def commit(self, kept: int) -> None:
+        """Keep the first `kept` rows since `begin`, and forget the rest."""
+
+    def arrays(self) -> list[mx.array]:
+        """What must be evaluated for the cache to be up to date."""
+
+
+class Span(NamedTuple):
+    """One sequence's share of a pass through one layer."""
+
+    cache: Any
+    rows: int
+
+
+class Layer(Protocol):
+    def new_cache(self) -> Cache: ...
+
+    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+        """[rows, width] to [rows, width], with the spans' rows one after another."""
+
+    def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
+        """Extend the caches without computing an output."""
+
+
+class AppendOnlyCache:
+    """Rollback for a cache with an entry for each position: move the end back."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._mark: int | None = None
+
+    def begin(self) -> None:
+        self._mark = self.offset
+
+    def commit(self, kept: int) -> None:
+        assert self._mark is not None and self._mark + kept <= self.offset
+        self.offset, self._mark = self._mark + kept, None

@@ -1,0 +1,65 @@
+"""The backend of stock MLX operations. Macs run on it, and others improve on parts of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mtplx.kernels import sampling
+from mtplx.kernels.interface import Layer, Projection
+
+
+def group_size_for(module: Any) -> int | None:
+    """The quantization group that suits a module's weight, if any does."""
+    return next((size for size in (64, 32) if module.weight.shape[-1] % size == 0), None)
+
+
+def bits_for(path: str, bits: int) -> int:
+    """Expert routers are small and sensitive, so they never go below 8 bits."""
+    return 8 if path.endswith(("mlp.gate", "shared_expert_gate", "router.proj")) else bits
+
+
+class StockBackend:
+    exact = False  # whether a row's logits are the same, bit for bit, in a pass of any size
+
+    def __init__(self) -> None:
+        self.on_gpu = mx.default_device() == mx.gpu
+        self.name = "metal" if self.on_gpu and mx.metal.is_available() else "mlx"
+        self.description = self.name  # all that decides its speed
+
+    def prepare(self, module: Any, bits: int | None) -> None:
+        """Read a module's weights into memory, quantizing those that are still floats."""
+
+        def choose(path: str, child: Any) -> bool | dict[str, Any]:
+            size = hasattr(child, "to_quantized") and group_size_for(child)
+            return {"group_size": size, "bits": bits_for(path, bits)} if bits and size else False
+
+        nn.quantize(module, class_predicate=choose)
+        # One at a time, so that the float weights are never all in memory together.
+        # Private arrays too: one left lazy could be used only on this thread.
+        for _, array in tree_flatten(module.state):
+            mx.eval(array)
+        mx.clear_cache()
+
+    def fuse(self, block: Any) -> Layer | None:
+        """A faster equivalent of one of mlx-lm's attention blocks, where there is one."""
+        return None
+
+    def narrow(self, output: Any, ids: mx.array) -> Projection:
+        """An output layer (or a tied embedding) that scores only the given tokens."""
+        parts = [output[name][ids] for name in ("weight", "scales", "biases") if name in output]
+        mx.eval(parts)
+        if "scales" not in output:
+            return lambda x: x @ parts[0].T
+        layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
+        return lambda x: mx.quantized_matmul(x, *parts, **layout)
+
+    def sample(
+        self, logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
+        return sampling.sample(logits, draws, ids)
+
+    def distribution(self, logits: mx.array, draws: Sequence[sampling.Draw]) -> mx.array:
+        return sampling.distribution(logits, draws)

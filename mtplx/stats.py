@@ -1,0 +1,148 @@
+"""What a generation reports: pieces as they come, then the result and its statistics."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from mtplx.types import FinishReason
+
+_ADDITIVE = (
+    *("prompt_tokens", "cached_tokens", "generated_tokens", "forwards", "drafting_rounds"),
+    *("reasoning_tokens", "ttft_s", "decode_s", "decode_tokens"),
+)
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else 0.0
+
+
+@dataclass
+class Tally:
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(kw_only=True)
+class Stats:
+    backend: str = ""
+    depth: int = 0
+    ranks: int = 1
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, taken from the prefix cache
+    generated_tokens: int = 0
+    reasoning_tokens: int = 0
+    forwards: int = 0  # passes that produced a token, so plain decoding has one for each
+    by_source: dict[str, Tally] = field(default_factory=dict)
+    drafting_rounds: int = 0
+    # For each place in a draft: how often all before it were accepted, and how often it was too.
+    reached_by_depth: list[int] = field(default_factory=list)
+    accepted_by_depth: list[int] = field(default_factory=list)
+    ttft_s: float = 0.0
+    decode_s: float = 0.0  # from the first token to the last
+    decode_tokens: int = 0  # generated in that time
+
+    def count_round(self, sources: Sequence[str], accepted: int) -> None:
+        """`sources` names where each of the round's drafts came from."""
+        self.forwards += 1
+        self.drafting_rounds += bool(sources)
+        for place, source in enumerate(sources):
+            tally = self.by_source.setdefault(source, Tally())
+            tally.drafted += 1
+            tally.accepted += place < accepted
+        for place in range(min(len(sources), accepted + 1)):
+            if place == len(self.reached_by_depth):
+                self.reached_by_depth.append(0)
+                self.accepted_by_depth.append(0)
+            self.reached_by_depth[place] += 1
+            self.accepted_by_depth[place] += place < accepted
+
+    def __add__(self, other: "Stats") -> "Stats":
+        """Counts and times over both generations."""
+        total = replace(other, by_source={})
+        for name in _ADDITIVE:
+            setattr(total, name, getattr(self, name) + getattr(other, name))
+        for name in ("reached_by_depth", "accepted_by_depth"):
+            pairs = zip_longest(getattr(self, name), getattr(other, name), fillvalue=0)
+            setattr(total, name, [a + b for a, b in pairs])
+        for source, tally in [*self.by_source.items(), *other.by_source.items()]:
+            summed = total.by_source.setdefault(source, Tally())
+            summed.drafted += tally.drafted
+            summed.accepted += tally.accepted
+        return total
+
+    @property
+    def drafted(self) -> int:
+        return sum(tally.drafted for tally in self.by_source.values())
+
+    @property
+    def accepted(self) -> int:
+        return sum(tally.accepted for tally in self.by_source.values())
+
+    @property
+    def acceptance(self) -> float:
+        return ratio(self.accepted, self.drafted)
+
+    @property
+    def acceptance_by_depth(self) -> list[float]:
+        return list(map(ratio, self.accepted_by_depth, self.reached_by_depth))
+
+    @property
+    def tokens_per_forward(self) -> float:
+        return ratio(self.generated_tokens, self.forwards)
+
+    @property
+    def mean_draft_length(self) -> float:
+        return ratio(self.drafted, self.drafting_rounds)
+
+    @property
+    def decode_tok_s(self) -> float:
+        return ratio(self.decode_tokens, self.decode_s)
+
+    @property
+    def prompt_tok_s(self) -> float:
+        return ratio(self.prompt_tokens - self.cached_tokens, self.ttft_s)
+
+    def to_dict(self) -> dict[str, Any]:
+        names = """prompt_tokens generated_tokens forwards drafted accepted acceptance
+            acceptance_by_depth tokens_per_forward mean_draft_length decode_tok_s prompt_tok_s
+            ttft_s depth backend ranks cached_tokens"""
+        sources = {source: asdict(tally) for source, tally in self.by_source.items()}
+        return {name: getattr(self, name) for name in names.split()} | {"by_source": sources}
+
+    def __str__(self) -> str:
+        return (
+            f"speculation: {self.tokens_per_forward:.2f} tokens/forward "
+            f"({self.forwards} forwards per {self.generated_tokens} tokens) | "
+            f"MTP acceptance {self.acceptance:.0%} ({self.accepted}/{self.drafted})"
+        )
+
+
+class Logprob(NamedTuple):
+    """After penalties and masks, and before temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str
+    tokens: list[int]  # with the end token, if the model chose one
+    finish_reason: FinishReason
+    stats: Stats
+    stop_string: str | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """What one round added. The last piece of a stream also has the whole `result`."""
+
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    drafted: int = 0  # how many of the tokens, from the first, were accepted drafts
+    drafted_length: int = 0  # the same, in characters of the text
+    logprobs: tuple[Logprob, ...] = ()
+    result: Result | None = None

@@ -1,0 +1,116 @@
+"""The values that cross seams, and the errors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MAX_DEPTH = 8
+MAX_DRAFTS = 32
+GREEDY_FENCE = 8192
+
+# Where drafts come from, by llama.cpp's names where it has them.
+MTP, SIMPLE, DFLASH, NGRAM, FORCED = "draft-mtp", "draft-simple", "draft-dflash", "ngram", "grammar"
+
+FinishReason = Literal["stop", "length"]
+Message = dict[str, Any]
+
+
+class MtplxError(Exception):
+    """Something that the user can put right. The message names the cause and the remedy."""
+
+
+class ModelError(MtplxError):
+    """A model or head cannot be found or loaded."""
+
+
+class ConfigError(MtplxError):
+    """A config or pack file cannot be read or written."""
+
+
+class OptionError(MtplxError, ValueError):
+    """An option or a prompt is not valid."""
+
+
+class BusyError(MtplxError):
+    """There is no room for another request just now."""
+
+
+class ContextError(OptionError):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: int, window: int) -> None:
+        super().__init__(
+            f"The prompt is too long: {tokens} tokens leave no room for a reply in the context "
+            f"window of {window}. Shorten it."
+        )
+        self.tokens, self.window = tokens, window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How logits become a token: temperature first, then top-k, top-p and min-p."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Penalties:
+    """Changes to the logits that depend on the text so far."""
+
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["gbnf", "json_schema", "lark"]
+    text: str
+    origin: str = "The grammar"  # for messages
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    """How to draft, with every default and tuned value filled in. This one is plain decoding."""
+
+    mode: str = "ar"
+    sources: tuple[str, ...] = ()
+    depth: int = 0  # most drafts from the head or drafting model
+    reach: int = 0  # the same, when steered live
+    lookup_depth: int = 0  # most drafts from the context or a grammar
+    n_min: int = 0
+    p_min: float = 0.0
+    sampling: str = "coupled"
+    # "guarded" is the fixed depth while it pays; "live" decides draft by draft.
+    steering: Literal["fixed", "guarded", "live"] = "fixed"
+    greedy_fence: int = GREEDY_FENCE  # 0 lifts it
+    grammar: Grammar | None = None  # for drafts only
+
+    def __str__(self) -> str:
+        if not self.sources:
+            return "mode=ar"
+        return (
+            f"mode={self.mode} type={','.join(self.sources)} depth={self.depth} "
+            f"steering={self.steering} p_min={self.p_min:g} sampling={self.sampling}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Everything about one generation but its prompt."""
+
+    sampling: Sampling = Sampling()
+    speculation: Speculation = Speculation()
+    penalties: Penalties = Penalties()
+    max_tokens: int | None = None  # None fills the context
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    grammar: Grammar | None = None
+    reasoning_budget: int = -1
+    logprobs: int | None = None  # how many alternatives to give with each token's own
+    cache_prompt: bool = True
