@@ -1,0 +1,1 @@
+"""Packs, checkpoints, caches and the layer loop."""

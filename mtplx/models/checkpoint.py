@@ -1,0 +1,202 @@
+"""What a checkpoint's files say, read without loading any weights."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from mtplx.files import read_json
+from mtplx.types import ModelError
+
+HEAD_FORMAT = 1
+HEAD_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
+HEAD_PREFIX = re.compile(r"^(?:model\.)?(?:language_model\.)?mtp\.")
+Config = dict[str, Any]
+
+
+def text_config(config: Config) -> Config:
+    return config.get("text_config") or config
+
+
+def is_pair(folder: Path) -> bool:
+    """Upstream's Gemma pack: a target and an assistant, each in its own folder."""
+    return (folder / "mtplx_pair.json").exists()
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ModelError(f"{folder} names a file outside itself ({name}), which is not allowed.")
+    return folder / name
+
+
+def _declared_head(folder: Path, config: Config) -> list[Path]:
+    name = (config.get("mlx_lm_extra_tensors") or {}).get("mtp_file")
+    return [_inside(folder, name)] if name else []
+
+
+def _shards(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    present = sorted(folder.glob("model*.safetensors"))
+    # Conversions often keep the original's index, so numbered names are the better witness.
+    for path in present:
+        if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", path.name):
+            stem, number, tail, count = numbered.groups()
+            names = [f"{stem}{i:0{len(number)}}{tail}" for i in range(1, int(count) + 1)]
+            return sorted({*present, *(folder / name for name in names)})
+    if present or not index.exists():
+        return present or [folder / "model.safetensors"]
+    return sorted({_inside(folder, name) for name in read_json(index)["weight_map"].values()})
+
+
+def missing_files(folder: Path) -> list[Path]:
+    """What an interrupted download has yet to bring."""
+    if is_pair(folder):
+        return missing_files(folder / "target") + missing_files(folder / "assistant")
+    config = folder / "config.json"
+    if not config.exists():
+        return [config]
+    head = _declared_head(folder, read_json(config))
+    head_only = not any(folder.glob("model*.safetensors")) and any(folder.glob("*.safetensors"))
+    return [path for path in head + ([] if head_only else _shards(folder)) if not path.exists()]
+
+
+@functools.lru_cache(maxsize=256)
+def _header(path: Path, stamp: tuple[int, int]) -> tuple[dict[str, list[int]], dict[str, str]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: file.get_slice(name).get_shape() for name in names}, file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        with path.open("rb") as raw:
+            if raw.read(24).startswith(b"version https://git-lfs"):
+                raise ModelError(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from error
+        raise ModelError(
+            f"{path} is damaged ({error}). Delete it and download it again."
+        ) from error
+
+
+def read_header(path: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
+    """A safetensors file's shapes by name, and its metadata."""
+    try:
+        status = path.stat()
+        return _header(path, (status.st_size, status.st_mtime_ns))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Download it again.") from error
+
+
+@dataclass(frozen=True)
+class HeadSource:
+    """A head's tensors, wherever they lie."""
+
+    name: str
+    files: list[Path]
+    names: dict[str, str]  # as stored, to the name within the head
+    config: Config  # of the folder that holds it
+    declared: Config  # settings from the config, the runtime file and the files' metadata
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        stored = {name: shape for f in self.files for name, shape in read_header(f)[0].items()}
+        return {inner: stored[name] for name, inner in self.names.items()}
+
+    def load(self) -> dict[str, Any]:
+        import mlx.core as mx
+
+        stored: dict[str, Any] = {}
+        for path in self.files:
+            stored.update(mx.load(str(path)))  # type: ignore[arg-type]
+        return {inner: stored[name] for name, inner in self.names.items()}
+
+
+class Checkpoint:
+    def __init__(self, path: Path, name: str) -> None:
+        """`path` is a model's folder, or the one file of a head; `name` is for messages."""
+        self.name = name
+        self._root = path if path.is_dir() else path.parent
+        self._file = None if path.is_dir() else path
+        self.folder = self._root / "target" if is_pair(self._root) else self._root
+        self.config = self._optional(self.folder / "config.json")
+        self.runtime = self._optional(self._root / "mtplx_runtime.json")
+        self.generation = self._optional(self.folder / "generation_config.json")
+        self.model_type = str(self.config.get("model_type", ""))
+        self.text_config = text_config(self.config)
+
+    @staticmethod
+    def _optional(path: Path) -> Config:
+        return read_json(path) if path.exists() else {}
+
+    def shards(self) -> list[Path]:
+        """The trunk's files, once they are known to be sound."""
+        if not self.model_type:
+            raise ModelError(
+                f"{self.name} is not a model: it has no config.json with a model_type."
+            )
+        shards = _shards(self.folder)
+        for path in shards:
+            read_header(path)
+        return shards
+
+    @property
+    def revision(self) -> str:
+        """Changes when the weights do."""
+        return fingerprint(self.shards())
+
+    def find_head(self) -> HeadSource | None:
+        """The head that ships with this trunk. Tensors decide, since config keys outlive them."""
+        if is_pair(self._root) and not self._file:
+            return Checkpoint(self._root / "assistant", self.name).as_head()
+        beside = _declared_head(self.folder, self.config) + [self.folder / f for f in HEAD_FILES]
+        places = [[self._file]] if self._file else [*([f] for f in beside), _shards(self.folder)]
+        for files in places:
+            present = [path for path in files if path.exists()]
+            stored = [name for path in present for name in read_header(path)[0]]
+            names = {n: HEAD_PREFIX.sub("", n) for n in stored if HEAD_PREFIX.match(n)}
+            if names:
+                names |= {name: name for name in stored if name == "draft_vocab"}
+                return self._source([f for f in present if names.keys() & read_header(f)[0]], names)
+        return None
+
+    def is_whole_model(self, trunk: "Checkpoint") -> bool:
+        """For --head: a model to draft with, as opposed to a head or the trunk's own original."""
+        if self._file or "assistant" in self.model_type or "dflash_config" in self.config:
+            return False
+        stored = (
+            n for path in self.folder.glob("model*.safetensors") for n in read_header(path)[0]
+        )
+        size = ("hidden_size", "num_hidden_layers")
+        same_size = all(self.text_config.get(key) == trunk.text_config.get(key) for key in size)
+        embeds = any(re.search(r"embed_tokens|embeddings|wte", name) for name in stored)
+        return embeds and not (same_size and self.find_head())
+
+    def as_head(self) -> HeadSource:
+        """For --head: the head inside this checkpoint, or else all of it."""
+        if found := self.find_head():
+            return found
+        files = [self._file] if self._file else sorted(self.folder.glob("*.safetensors"))
+        if not files:
+            raise ModelError(f"{self.name} holds no head: it has no safetensors files.")
+        return self._source(files, {name: name for path in files for name in read_header(path)[0]})
+
+    def _source(self, files: list[Path], names: dict[str, str]) -> HeadSource:
+        metadata = {key: value for path in files for key, value in read_header(path)[1].items()}
+        declared = {**metadata, **self.runtime, **self.text_config, **self.config}
+        if (version := str(declared.get("mtplx_head_format", HEAD_FORMAT))) != str(HEAD_FORMAT):
+            raise ModelError(f"The head in {self.name} has format {version}. Upgrade mtplx.")
+        return HeadSource(self.name, files, names, self.config, declared)
+
+
+def fingerprint(files: list[Path]) -> str:
+    """Identify weights by their sizes and a few samples, without reading gigabytes."""
+    digest = hashlib.sha256()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                file.seek(size * sixteenth // 16)
+                digest.update(file.read(65536))
+    return digest.hexdigest()[:12]

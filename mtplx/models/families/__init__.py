@@ -1,0 +1,14 @@
+"""One file for each architecture, and the table that picks it."""
+
+from mtplx.models.checkpoint import Config
+from mtplx.models.families.base import Family
+from mtplx.models.families.gemma import Gemma
+from mtplx.models.families.llama import Llama
+from mtplx.models.families.qwen import Qwen
+
+FAMILIES = (Llama, Qwen, Gemma)
+
+
+def family_for(config: Config) -> Family:
+    """The base family runs whatever else mlx-lm loads."""
+    return next((family for family in FAMILIES if family.covers(config)), Family)()

@@ -1,0 +1,103 @@
+"""What a family settles at load. As it stands, it runs any mlx-lm model through its own call."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.utils import _get_classes
+
+from mtplx.kernels import Backend
+from mtplx.models.caches import ModelCache
+from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.head import Head
+from mtplx.models.target import Features, Segment, Target
+from mtplx.types import ModelError
+
+
+class Family:
+    model_types: tuple[str, ...] = ()
+
+    @classmethod
+    def covers(cls, config: Config) -> bool:
+        return config.get("model_type") in cls.model_types
+
+    def classes(self, config: Config) -> tuple[Any, Any]:
+        """The model's class and its arguments' class, as mlx-lm's loader takes them."""
+        classes: tuple[Any, Any] = _get_classes(config)
+        return classes
+
+    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+        if kv_bits:
+            raise ModelError("--kv-bits works with Llama, Qwen and Gemma 4 models only.")
+        return OpaqueTarget(model, [])
+
+    def find_head(self, checkpoint: Checkpoint) -> HeadSource | None:
+        return checkpoint.find_head() if self.model_types else None
+
+    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
+        raise ModelError(
+            f"mtplx has no MTP head for this architecture, so it cannot use {source.name}."
+        )
+
+    def why_no_head(self, checkpoint: Checkpoint) -> str:
+        return f"mtplx runs the {checkpoint.model_type} architecture without an MTP head."
+
+
+class OpaqueCache(ModelCache):
+    """mlx-lm's own caches. Unless all can be trimmed, a rejection restores a copy and replays."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__([])
+        self._model, self._caches = model, make_prompt_cache(model)
+        self._trims = all(type(cache) is KVCache for cache in self._caches)
+        self._saved: Any = None
+        self._fed: list[mx.array] | None = None
+
+    def feed(self, tokens: mx.array) -> mx.array:
+        if self._fed is not None:
+            self._fed.append(tokens)
+        logits: mx.array = self._model(tokens[None], cache=self._caches).squeeze(0)
+        return logits
+
+    def begin(self) -> None:
+        self._fed = []
+        self._saved = None if self._trims else copy.deepcopy(self._caches)
+
+    def commit(self, kept: int) -> None:
+        assert self._fed is not None
+        fed, saved, self._fed, self._saved = self._fed, self._saved, None, None
+        rejected = sum(map(len, fed)) - kept
+        if rejected and self._trims:
+            for cache in self._caches:
+                cache.trim(rejected)
+        elif rejected:
+            self._caches = saved
+            if kept:
+                self.feed(mx.concatenate(fed)[:kept])
+
+    def arrays(self) -> list[mx.array]:
+        states = tree_flatten([cache.state for cache in self._caches])
+        return [value for _, value in states if isinstance(value, mx.array)]
+
+
+class OpaqueTarget(Target):
+    """Sees no hidden states, so it passes logits along in their place."""
+
+    def new_cache(self) -> ModelCache:
+        return OpaqueCache(self.model)
+
+    def forward(
+        self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
+    ) -> Features:
+        logits, start = [], 0
+        for cache, rows in segments:
+            assert isinstance(cache, OpaqueCache)
+            logits.append(cache.feed(tokens[start : start + rows]))
+            start += rows
+        return Features(mx.concatenate(logits), {})
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        return hidden

@@ -1,0 +1,52 @@
+"""Dense decoders of Llama's shape. They have no head of their own, so ours use Qwen's wiring."""
+
+from typing import Any
+
+from mlx_lm.models import qwen3_5
+
+from mtplx.kernels import Backend
+from mtplx.models.attention import attention_layer
+from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.families.base import Family
+from mtplx.models.head import Head, QwenHead
+from mtplx.models.target import Target
+
+
+def head_args(args: Any) -> Any:
+    """The head's one layer: Qwen's gated attention at the trunk's size, rotating whole heads."""
+    return qwen3_5.TextModelArgs(
+        hidden_size=args.hidden_size,
+        intermediate_size=args.intermediate_size,
+        num_attention_heads=args.num_attention_heads,
+        num_key_value_heads=args.num_key_value_heads,
+        head_dim=getattr(args, "head_dim", None),
+        rms_norm_eps=args.rms_norm_eps,
+        full_attention_interval=1,
+        rope_parameters={
+            "type": "default",
+            "rope_theta": args.rope_theta,
+            "partial_rotary_factor": 1,
+        },
+    )
+
+
+class Llama(Family):
+    model_types = ("llama", "mistral", "qwen2", "qwen3")
+
+    @classmethod
+    def covers(cls, config: Config) -> bool:
+        return super().covers(config) and "sliding_attention" not in (
+            config.get("layer_types") or ()
+        )
+
+    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+        for block in model.layers:  # only some of mlx-lm's attention classes keep it
+            block.self_attn.head_dim = head_args(model.args).head_dim
+        return Target(model, [attention_layer(block, backend, kv_bits) for block in model.layers])
+
+    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
+        block = qwen3_5.DecoderLayer(head_args(target.model.args), 0)
+        return QwenHead(source, block, target, backend, bits)
+
+    def why_no_head(self, checkpoint: Checkpoint) -> str:
+        return "Give it one with --head, or choose a pack from `mtplx models`."

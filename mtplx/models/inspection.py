@@ -1,0 +1,90 @@
+"""Explain a checkpoint and its head, without reading the weights."""
+
+from collections import Counter
+from typing import Any
+
+from mtplx.kernels.stock import StockBackend
+from mtplx.machine import GIB, Machine
+from mtplx.models import loader
+from mtplx.models.checkpoint import HeadSource, read_header
+from mtplx.models.families import family_for
+from mtplx.models.head import norm_encoding
+from mtplx.models.loader import Located
+from mtplx.types import MtplxError
+
+
+class Unread(StockBackend):
+    """Builds modules and checks them against their tensors, but leaves those on disk."""
+
+    def prepare(self, module: Any, bits: int | None) -> None:
+        pass
+
+    def narrow(self, output: Any, ids: Any) -> Any:
+        return output
+
+
+def head_bits(source: HeadSource) -> int | None:
+    """The bits of the head's attention, where it is quantized."""
+    shapes = source.shapes
+    if "layers.0.self_attn.q_proj.scales" in shapes:
+        width = shapes["layers.0.input_layernorm.weight"][0]
+        return 32 * shapes["layers.0.self_attn.q_proj.weight"][-1] // width
+    return (source.config.get("quantization") or {}).get("bits")
+
+
+def _head(located: Located) -> dict[str, Any] | None:
+    source = located.head
+    if source is None:
+        small = located.small_model
+        return {"kind": located.head_kind, "files": [small.name]} if small else None
+    names, bits = " ".join(source.names), head_bits(source)
+    forms = {"switch_mlp": "MLX", "experts.gate_up_proj": "fused", "experts.0.": "per expert"}
+    encoding = norm_encoding(source, source.load()) if "pre_fc_norm" in names else None
+    return {
+        "kind": located.head_kind,
+        "files": [str(path) for path in source.files],
+        "tensors": len(source.names),
+        "quantization": f"{bits}-bit" if bits else "8-bit at load" if located.bits else "none",
+        "experts": next((form for part, form in forms.items() if part in names), None),
+        "norm_encoding": encoding and f"{encoding[0]} ({encoding[1]})",
+        "depth_max": located.depth_max,
+    }
+
+
+def inspect(located: Located, machine: Machine) -> dict[str, Any]:
+    checkpoint, config = located.checkpoint, located.checkpoint.text_config
+    shards, problems, head = checkpoint.shards(), [], None
+    stored = sum(path.stat().st_size for path in shards)
+    needed = loader.memory_needed(checkpoint.config, stored, located.bits)
+    if needed > machine.usable_memory:
+        problems.append(
+            f"It needs more than the {machine.usable_memory / GIB:.1f} GiB usable here."
+        )
+    if not located.head_kind:
+        problems.append(located.no_head())
+    try:
+        head = _head(located)
+        loader.load(located, Unread())
+    except MtplxError as error:
+        problems.append(str(error))
+    layouts = (checkpoint.config.get("quantization") or {}).values()
+    others = Counter(layout["bits"] for layout in layouts if isinstance(layout, dict))
+    quantization = located.quantization
+    if located.bits and not loader.is_quantized(checkpoint.config):
+        quantization += " at load"
+    return {
+        "model": located.pack.name,
+        "folder": str(checkpoint.folder),
+        "architecture": checkpoint.model_type,
+        "family": type(family_for(checkpoint.config)).__name__.replace("Family", "mlx-lm's own"),
+        "layers": config.get("num_hidden_layers"),
+        "width": config.get("hidden_size"),
+        "context_window": located.context_window,
+        "tensors": sum(len(read_header(path)[0]) for path in shards),
+        "quantization": quantization + "".join(f", {n} modules {b}-bit" for b, n in others.items()),
+        "size_gb": round(stored / 1e9, 2),
+        "memory_gib": located.pack.file.memory_gib or round(needed / GIB, 1),
+        "sampling": located.sampling,
+        "head": head,
+        "problems": problems,
+    }

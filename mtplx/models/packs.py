@@ -1,0 +1,126 @@
+"""Packs: named pairings of a trunk and a head, with their defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from mtplx.files import normalise_keys, read_toml, suggestion
+from mtplx.machine import GIB, Machine
+from mtplx.types import MAX_DEPTH, ConfigError, ModelError
+
+PACK_FORMAT = 1
+DEFAULT_PACK = "smollm2-135m"
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+PACKS = next(p for p in (_PACKAGE / "model_packs", _PACKAGE.parent / "model_packs") if p.is_dir())
+
+Depth = Annotated[int, pydantic.Field(ge=0, le=MAX_DEPTH)]
+
+
+class PackSampling(pydantic.BaseModel, extra="forbid", frozen=True):
+    temperature: Annotated[float, pydantic.Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, pydantic.Field(ge=0)] | None = None
+    top_p: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
+    min_p: Annotated[float, pydantic.Field(ge=0, le=1)] | None = None
+
+
+class PackFile(pydantic.BaseModel, extra="forbid", frozen=True):
+    """The keys of pack.toml, which docs/models.md explains."""
+
+    trunk: str
+    trunk_float16: str | None = None
+    head: str | None = None
+    description: str = ""
+    aliases: list[str] = []
+    quantize: Annotated[
+        Literal["8", "4", "none"], pydantic.BeforeValidator(lambda value: str(value).lower())
+    ] = "8"
+    mtp_depth_max: Depth | None = None
+    mtp_depth_default: Depth | None = None
+    download_gb: float | None = None
+    memory_gib: float | None = None
+    mac_preference: int | None = None
+    sampling: PackSampling = PackSampling()
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A pack, or a bare Hub id or folder dressed as one."""
+
+    name: str
+    file: PackFile
+    folder: Path | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.file.aliases]
+
+    def trunk(self, machine: Machine) -> str:
+        return self._source(
+            (machine.prefers_float16 and self.file.trunk_float16) or self.file.trunk
+        )
+
+    @property
+    def head(self) -> str | None:
+        return self.file.head and self._source(self.file.head)
+
+    def _source(self, name: str) -> str:
+        """A path relative to the pack, or else a Hub id."""
+        local = self.folder and self.folder / Path(name).expanduser()
+        return str(local) if local and local.exists() else name
+
+
+def read_pack(folder: Path, name: str) -> Pack:
+    path = folder / "pack.toml"
+    table: dict[str, Any] = read_toml(path, PACK_FORMAT)
+    for key in table.keys() - PackFile.model_fields.keys():
+        raise ConfigError(f"{path}: unknown key {key}.{suggestion(key, PackFile.model_fields)}")
+    if isinstance(table.get("sampling"), dict):
+        table["sampling"] = normalise_keys(table["sampling"], path)
+    try:
+        return Pack(name, PackFile(**table), folder)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ConfigError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+
+
+def all_packs() -> list[Pack]:
+    return [read_pack(path.parent, path.parent.name) for path in sorted(PACKS.glob("*/pack.toml"))]
+
+
+def default_pack(machine: Machine) -> Pack:
+    """On a Mac, the best pack whose peak memory fits. Elsewhere, one that suits a CPU."""
+    fitting = [
+        pack
+        for pack in all_packs()
+        if machine.metal
+        and pack.file.mac_preference
+        and (pack.file.memory_gib or 0) * GIB <= machine.usable_memory
+    ]
+    best = min(fitting, key=lambda pack: pack.file.mac_preference or 0, default=None)
+    return best or find_pack(DEFAULT_PACK)
+
+
+def find_pack(model: str) -> Pack:
+    """Resolve --model: a pack's name, a folder or a Hub id, in that order."""
+    names = {name: pack for pack in all_packs() for name in pack.names}
+    if model.lower() in names:
+        return names[model.lower()]
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        folder = folder.resolve()
+        if (folder / "pack.toml").exists():
+            return read_pack(folder, str(folder))
+        return Pack(str(folder), PackFile(trunk=str(folder)))
+    if is_hub_id(model):
+        return Pack(model, PackFile(trunk=model))
+    raise ModelError(
+        f"Unknown model {model!r}: it is not a pack, a folder or a Hub id (owner/name)."
+        f"{suggestion(model, names)} `mtplx models` lists the packs."
+    )
+
+
+def is_hub_id(name: str) -> bool:
+    return name.count("/") == 1 and not name.startswith(("/", ".", "~"))

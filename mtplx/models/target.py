@@ -1,0 +1,69 @@
+"""The model whose words we keep: our layer loop over mlx-lm's modules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mtplx.kernels.interface import Layer, Span
+from mtplx.models.caches import ModelCache
+
+
+class Segment(NamedTuple):
+    """One sequence's share of a pass."""
+
+    cache: ModelCache
+    rows: int
+
+
+class Features(NamedTuple):
+    """What a pass leaves for the output layer and the drafters, a row for each token."""
+
+    hidden: mx.array  # after the final norm
+    taps: Mapping[int, mx.array]  # the outputs of the layers that were asked for
+
+    def rows(self, start: int, stop: int) -> "Features":
+        if (start, stop) == (0, len(self.hidden)):
+            return self
+        return Features(self.hidden[start:stop], {i: x[start:stop] for i, x in self.taps.items()})
+
+    def tapped(self, layers: Sequence[int]) -> mx.array:
+        return mx.concatenate([self.taps[index] for index in layers], axis=-1)
+
+
+class Target:
+    def __init__(self, model: Any, layers: Sequence[Layer]) -> None:
+        """`model` is mlx-lm's text model, and `layers` run its blocks."""
+        self.model, self.layers = model, layers
+
+    @property
+    def output(self) -> Any:
+        """The module that holds the output layer's weights."""
+        return self.model.get("lm_head", self.model.model.embed_tokens)
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        dtype: mx.Dtype = self.model.model.norm.weight.dtype
+        return dtype
+
+    def new_cache(self) -> ModelCache:
+        return ModelCache([layer.new_cache() for layer in self.layers])
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        embedded: mx.array = self.model.model.embed_tokens(tokens)
+        return embedded
+
+    def forward(
+        self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
+    ) -> Features:
+        """One pass over all segments' tokens, which follow one another in `tokens`."""
+        x, tapped = self.embed(tokens), {}
+        for index, layer in enumerate(self.layers):
+            x = layer(x, [Span(cache.layers[index], rows) for cache, rows in segments])
+            if index in taps:
+                tapped[index] = x
+        return Features(self.model.model.norm(x), tapped)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        logits: mx.array = getattr(self.output, "as_linear", self.output)(hidden)
+        return logits

@@ -1,0 +1,98 @@
+"""Prompts to tokens and back, over mlx-lm's tokenizer."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mtplx.types import ContextError, Message, ModelError, OptionError
+
+GENEROUS_TOKEN_LENGTH = 8  # characters
+# For each reasoning effort, the values to look for in a template, nearest first.
+EFFORTS = {
+    "minimal": ("minimal", "low", "medium", "high"),
+    "low": ("low", "medium", "high"),
+    "medium": ("medium", "high"),
+    "high": ("high", "xhigh", "max"),
+    "xhigh": ("xhigh", "max", "high"),
+    "max": ("max", "xhigh", "high"),
+}
+
+
+class Tokenizer:
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self.end_tokens: frozenset[int] = frozenset(wrapped.eos_token_ids)
+
+    @classmethod
+    def load(cls, folder: Path, end_tokens: Any, trust_remote_code: bool = False) -> "Tokenizer":
+        from mlx_lm.utils import load_tokenizer
+
+        settings = {"trust_remote_code": trust_remote_code, "clean_up_tokenization_spaces": False}
+        try:
+            wrapped = load_tokenizer(folder, settings, eos_token_ids=end_tokens)
+        except Exception as error:  # the tokenizers library raises bare Exception
+            raise ModelError(f"Cannot load the tokenizer in {folder}: {error}") from error
+        return cls(wrapped)
+
+    @property
+    def template(self) -> str:
+        return str(self.wrapped.chat_template or "")
+
+    def encode(self, text: str, special_tokens: bool = True, window: int = 0) -> list[int]:
+        """Text that is far too long for `window` is refused from its beginning alone."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise OptionError(f"The prompt is not valid Unicode: {error.reason}.") from error
+        enough = window * GENEROUS_TOKEN_LENGTH
+        if 0 < enough < len(text) and (count := len(self.encode(text[:enough]))) > window:
+            raise ContextError(count * len(text) // enough, window)
+        return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.wrapped.decode(list(tokens)))
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        effort: str | None = None,
+        tools: Sequence[Any] | None = None,
+    ) -> str:
+        """A conversation in the model's chat template, up to where the reply begins."""
+        from jinja2 import TemplateError
+
+        if not self.wrapped.has_chat_template:
+            raise OptionError("This model has no chat template. Give it a raw prompt (--raw).")
+        if not messages:
+            raise OptionError("The conversation has no messages.")
+        # These are transformers' own arguments, not the template's variables.
+        own = inspect.signature(self.wrapped._tokenizer.apply_chat_template).parameters
+        given = {name: value for name, value in (variables or {}).items() if name not in own}
+        settings = {**self._reasoning(effort), **given, "tools": tools, "tokenize": False}
+        try:
+            return str(
+                self.wrapped.apply_chat_template(
+                    list(messages), add_generation_prompt=True, **settings
+                )
+            )
+        except (TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:
+            raise OptionError(f"The model's chat template refused the messages: {error}") from error
+
+    def _reasoning(self, effort: str | None) -> dict[str, Any]:
+        """The nearest effort that the template names."""
+        effort = (effort or "medium").lower()
+        if effort == "none":
+            return {"enable_thinking": False}
+        if effort not in EFFORTS:
+            raise OptionError(f"The reasoning effort must be none, {', '.join(EFFORTS)}.")
+        named = (e for e in EFFORTS[effort] if re.search(f"[\"']{e}[\"']", self.template))
+        return {"reasoning_effort": next(named, effort)}
+
+    def encode_chat(self, messages: str | Sequence[Message], window: int = 0) -> list[int]:
+        """Tokens for a conversation, or for a lone user message."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.encode(self.render(messages), False, window)
