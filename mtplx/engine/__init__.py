@@ -1,0 +1,1 @@
+"""The round that every command drives: plan, draft, verify, commit."""

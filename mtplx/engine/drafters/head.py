@@ -1,0 +1,153 @@
+"""Drafts from a head, chained on the device, or from a model that stands in for one."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mtplx.engine.policy import Limit
+from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
+from mtplx.kernels import Backend
+from mtplx.kernels.interface import Cache, Span, to_list
+from mtplx.kernels.sampling import Draw
+from mtplx.models.head import Head
+
+BACKLOG = 48  # rows that may wait for the head's next draft before they are cached on their own
+GPU_BURST = 4  # steps between looks at the gate, since each look stalls the device
+
+
+@dataclass
+class HeadState:
+    """The cache holds only entries made from the trunk's true states."""
+
+    cache: Cache
+    seen: int  # the next token to read
+    settled: int  # the trunk's rows that have been heard of
+    backlog: list[mx.array] = field(default_factory=list)  # their states, where not yet read
+
+
+@dataclass
+class Chain:
+    """One sequence's drafts, as they are made."""
+
+    sequence: Sequence
+    limit: Limit
+    tokens: list[mx.array] = field(default_factory=list)  # each [1], or one [block]
+    confidences: list[mx.array] = field(default_factory=list)
+    distributions: list[mx.array] = field(default_factory=list)
+    state: mx.array = field(init=False)
+    length: int = 0
+
+    def draw(self, ahead: int) -> Draw:
+        draw, sampling = self.sequence.draw(ahead), self.sequence.draft_sampling
+        if sampling == "probabilistic":
+            return draw._replace(key=self.sequence.fresh_key("draft", ahead))
+        return draw._replace(temperature=0.0) if sampling == "greedy" else draw
+
+    def heard(self) -> list[float]:
+        return [value for part in self.confidences for value in to_list(part)]
+
+
+class HeadDrafter:
+    def __init__(self, head: Head, backend: Backend, vocabulary_size: int) -> None:
+        self._head, self._backend, self._vocabulary_size = head, backend, vocabulary_size
+        self._burst = GPU_BURST if backend.on_gpu else 1
+
+    def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]:
+        chains = list(map(Chain, sequences, limits))
+        active = started = [chain for chain in chains if chain.limit.depth]
+        if not started:
+            return [NO_DRAFT] * len(chains)
+        kind = self._head.kind
+        # The first step also catches up on what the trunk has settled since the last draft.
+        self._step(active, [self._take(c.sequence, len(c.sequence.tokens)) for c in active])
+        caches = [chain.sequence.drafting[kind].cache for chain in started]
+        for cache in caches:
+            cache.begin()
+        while active := self._continuing(active):
+            spans = [Span(chain.sequence.drafting[kind].cache, 1) for chain in active]
+            self._step(
+                active, [(c.tokens[-1], c.state, s) for c, s in zip(active, spans, strict=True)]
+            )
+        for cache in caches:
+            cache.commit(0)
+        drafts = [self._finish(chain) if chain.length else NO_DRAFT for chain in chains]
+        mx.async_eval([draft.tokens for draft in drafts])  # runs while Python builds the pass
+        return drafts
+
+    def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
+        head = self._head
+        for sequence, verdict in zip(sequences, verdicts, strict=True):
+            if head.kind not in sequence.options.speculation.sources:
+                continue
+            state = sequence.drafting.get(head.kind)
+            if state is None:
+                start = sequence.cached - len(verdict.features.hidden)
+                state = HeadState(head.new_cache(sequence.cache), start + head.first_token, start)
+                sequence.drafting[head.kind] = state
+            state.backlog.append(
+                head.read(verdict.features.rows(0, sequence.cached - state.settled))
+            )
+            state.settled = sequence.cached
+            if not sequence.decoding or sequence.cached - state.seen > BACKLOG:
+                self.flush(sequence)
+
+    def flush(self, sequence: Sequence) -> None:
+        """Cache all of the backlog but its last row, which a draft starts from."""
+        state = sequence.drafting.get(self._head.kind)
+        if state and sequence.cached > state.seen:
+            tokens, states, span = self._take(sequence, sequence.cached)
+            self._head.fill(tokens, states, [span])
+            mx.async_eval(state.cache.arrays(), state.backlog)
+
+    def _take(self, sequence: Sequence, end: int) -> tuple[mx.array, mx.array, Span]:
+        """The head's unread tokens before `end`, with the states before them."""
+        state: HeadState = sequence.drafting[self._head.kind]
+        tokens, states = sequence.tokens[state.seen : end], mx.concatenate(state.backlog)
+        state.seen, state.backlog = end, []
+        if end == sequence.cached:
+            states, state.backlog = states[:-1], [mx.contiguous(states[-1:])]
+        return mx.array(tokens, mx.int32), states, Span(state.cache, len(tokens))
+
+    def _step(self, chains: list[Chain], inputs: list[tuple[mx.array, mx.array, Span]]) -> None:
+        head, backend = self._head, self._backend
+        tokens, states, spans = zip(*inputs, strict=True)
+        step = head.step(mx.concatenate(list(tokens)), mx.concatenate(list(states)), spans)
+        for index, chain in enumerate(chains):
+            if head.block:
+                logits = step.logits[index, : chain.limit.depth]
+            else:
+                own = slice(index, index + 1)
+                logits, chain.state = step if len(chains) == 1 else (part[own] for part in step)
+            draws = [chain.draw(chain.length + row) for row in range(len(logits))]
+            guesses, confidences = backend.sample(logits, draws, head.vocabulary)
+            chain.tokens.append(guesses)
+            chain.confidences.append(confidences)
+            chain.length += len(logits)
+            if chain.sequence.draft_sampling == "probabilistic":
+                chain.distributions.append(backend.distribution(logits, draws))
+
+    def _continuing(self, chains: list[Chain]) -> list[Chain]:
+        chains = [c for c in chains if c.length < c.limit.depth and not self._head.block]
+        gated = [chain for chain in chains if chain.limit.gated]
+        if not gated or gated[0].length % self._burst:
+            return chains
+        mx.eval([chain.confidences for chain in gated])
+        return [c for c in chains if not c.limit.gated or c.limit.wants_more(c.heard())]
+
+    def _finish(self, chain: Chain) -> Draft:
+        count, distributions = chain.length, None
+        if chain.limit.gated:
+            mx.eval(chain.confidences)
+            count = chain.limit.keep(chain.heard())
+        # Under rejection sampling, whether a draft is verified must not depend on later ones.
+        if count < chain.limit.n_min and not chain.distributions:
+            count = 0
+        if chain.distributions and count:
+            distributions = mx.concatenate(chain.distributions)[:count]
+            if (ids := self._head.vocabulary) is not None:
+                spread = mx.zeros((count, self._vocabulary_size))
+                spread[:, ids] = distributions
+                distributions = spread
+        tokens = mx.concatenate(chain.tokens)[:count] if count else NO_DRAFT.tokens
+        sources, steps = (self._head.kind,) * count, len(chain.tokens)
+        return Draft(tokens, sources, tuple(chain.confidences), steps, distributions)

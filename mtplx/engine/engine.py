@@ -1,0 +1,90 @@
+"""The round. Plain decoding is a round with no drafts, and so is a chunk of prompt."""
+
+import time
+from collections.abc import Iterator
+
+from mtplx.engine.accept import accept
+from mtplx.engine.drafters import Combined, Drafter
+from mtplx.engine.policy import Limit, Outcome, Policy
+from mtplx.engine.sequence import NO_CACHE, Sequence, Verdict
+from mtplx.engine.verify import verify
+from mtplx.kernels.interface import to_list
+from mtplx.models.loader import Loaded
+from mtplx.stats import Piece, Result
+from mtplx.types import ContextError, OptionError, Options
+
+GPU_CHUNK, CPU_CHUNK = 1024, 240  # prompt tokens a pass
+SHARED_CHUNK_DIVISOR = 4  # smaller chunks while other replies are flowing
+
+
+class Engine:
+    def __init__(self, model: Loaded, context_window: int, policy: Policy | None = None) -> None:
+        self.model, self.context_window = model, context_window
+        self.policy = policy or Policy()
+        self.drafter: Drafter = Combined(model)
+        self.chunk = GPU_CHUNK if model.backend.on_gpu else CPU_CHUNK
+        self._taps = model.head.taps if model.head else ()
+
+    def reply_limit(self, prompt: list[int], options: Options) -> int:
+        """The most tokens that the reply may have, or the reason that there can be none."""
+        if not prompt:
+            raise OptionError("The prompt is empty.")
+        if not 0 <= min(prompt) <= max(prompt) < self.model.vocabulary_size:
+            raise OptionError(f"Token ids run from 0 to {self.model.vocabulary_size - 1}.")
+        room = self.context_window - len(prompt)
+        if room < 1:
+            raise ContextError(len(prompt), self.context_window)
+        return min(room, options.max_tokens or room)
+
+    def start(self, prompt: list[int], options: Options) -> Sequence:
+        return Sequence(self.model, prompt, options, self.reply_limit(prompt, options))
+
+    def step(self, sequences: list[Sequence]) -> list[Piece]:
+        """Advance every sequence by a chunk of its prompt, or by at least one token."""
+        return self.round(sequences)[0]
+
+    def round(self, sequences: list[Sequence]) -> tuple[list[Piece], list[Verdict]]:
+        for sequence in sequences:
+            if sequence.cache is NO_CACHE:
+                sequence.attach(self.model.target.new_cache())
+        started = time.perf_counter()
+        limits = self._plan(sequences)
+        drafts = self.drafter.propose(sequences, limits)
+        verified = verify(self.model.target, sequences, limits, drafts, self._taps)
+        verdicts = accept(self.model.backend, sequences, drafts, verified)
+        prefilled = not all(sequence.decoding for sequence in sequences)
+        pieces = list(map(Sequence.commit, sequences, verdicts))
+        self.drafter.commit(sequences, verdicts)
+        if any(sequence.options.speculation.sources for sequence in sequences):
+            seconds = None if prefilled else time.perf_counter() - started
+            self.policy.observe([outcome(v) for v in verdicts if v.tokens], seconds)
+        return pieces, verdicts
+
+    def _plan(self, sequences: list[Sequence]) -> list[Limit]:
+        decoding = [sequence for sequence in sequences if sequence.decoding]
+        chunk = max(1, self.chunk // SHARED_CHUNK_DIVISOR) if decoding else self.chunk
+        feeds = {s: s.next_feed(chunk) for s in sequences if not s.decoding}
+        wishes = [(sequence.options.speculation, sequence.room) for sequence in decoding]
+        planned = iter(self.policy.plan(wishes, sum(feeds.values())))
+        return [Limit(feed=feeds[s]) if s in feeds else next(planned) for s in sequences]
+
+    def stream(self, sequence: Sequence) -> Iterator[Piece]:
+        """Run one sequence alone."""
+        while not sequence.result:
+            (piece,) = self.step([sequence])
+            if sequence.error:
+                raise sequence.error
+            if piece.tokens:
+                yield piece
+
+    def generate(self, prompt: list[int], options: Options) -> Result:
+        *_, last = self.stream(self.start(prompt, options))
+        assert last.result
+        return last.result
+
+
+def outcome(verdict: Verdict) -> Outcome:
+    draft = verdict.draft
+    confidences = [value for part in draft.confidences for value in to_list(part)]
+    from_head = sum(source.startswith("draft-") for source in draft.sources)
+    return Outcome(len(draft.sources), len(verdict.tokens) - 1, draft.steps, confidences, from_head)

@@ -1,0 +1,145 @@
+"""A loaded model with its settings: the Python API, and what every command works through."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import mlx.core as mx
+
+from mtplx import settings
+from mtplx.config import Setup, read_config
+from mtplx.engine.engine import Engine
+from mtplx.engine.policy import Policy
+from mtplx.kernels import select_backend
+from mtplx.machine import GIB, this_machine
+from mtplx.models import hub, loader
+from mtplx.models.packs import default_pack, find_pack
+from mtplx.options import resolve
+from mtplx.paths import config_file
+from mtplx.stats import Piece, Result
+from mtplx.types import Message, ModelError, OptionError, Options
+
+log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Plan:
+    """Settings from every source, and the files that they name. No weights are read yet."""
+
+    def __init__(
+        self, given: settings.Values, must_fit: bool = True, download: bool = True
+    ) -> None:
+        self.config, self.machine = read_config(config_file()), this_machine()
+        stored = settings.override(self.config.values, settings.from_variables())
+        self.values = values = settings.override(stored, given)
+        pack = find_pack(values["model"]) if "model" in values else default_pack(self.machine)
+        if not download and not hub.find_local(pack.trunk(self.machine)):
+            raise ModelError(f"{pack.name} is not on this machine. `mtplx pull` downloads it.")
+        if "model" not in values and self.machine.metal:
+            size = pack.file.download_gb
+            log.info(
+                "Using %s, the best fit for %s (a %s GB download)", pack.name, self.machine, size
+            )
+        self.located = loader.locate(
+            pack,
+            self.machine,
+            values.get("head"),
+            values.get("quantize"),
+            values.get("trust_remote_code", False),
+            must_fit,
+        )
+        longest = self.located.context_window
+        self.context_window: int = values.get("context_window", longest)
+        if self.context_window > longest:
+            raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
+
+
+class Model:
+    """Made by `mtplx.load`. Keyword arguments are the command line's options, with underscores."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.values, self.located = plan, plan.values, plan.located
+        self.name = plan.located.pack.name
+        resolve(plan.values, plan.located, None)  # refuses bad settings before the slow part
+        backend = select_backend()
+        if plan.values.get("wire_memory") and plan.machine.metal:
+            mx.set_wired_limit(plan.machine.usable_memory)
+        kv_bits = int(plan.values.get("kv_bits", 0)) or None
+        self.loaded = loader.load(plan.located, backend, kv_bits)
+        self.setup = Setup(
+            model=self.name,
+            chip=plan.machine.chip,
+            memory_gb=round(plan.machine.memory / GIB),
+            quantization=plan.located.quantization + (f", {kv_bits}-bit cache" if kv_bits else ""),
+            head=plan.located.head_revision,
+            kernels=backend.description,
+            revision=plan.located.checkpoint.revision,
+            mlx=version("mlx"),
+        )
+        self.profile = plan.config.profile_for(self.setup)
+        self.engine = self.new_engine()
+        self._lock = threading.Lock()
+
+    def new_engine(self) -> Engine:
+        """An engine over the same weights that has learnt nothing from earlier rounds."""
+        policy = Policy(self.profile.cost_shares if self.profile else None)
+        return Engine(self.loaded, self.plan.context_window, policy)
+
+    def advice(self) -> str | None:
+        """What the user should know about the drafts that they will get."""
+        speculation = self.options().speculation
+        if not self.located.head_kind:
+            drafting = "Drafts come from the context only." if speculation.sources else ""
+            return f"{self.located.no_head()} {drafting}".strip()
+        if self.profile or speculation.steering == "fixed":
+            return None
+        changed = self.plan.config.stale_because(self.setup)
+        state = (
+            f"'s tuning is stale ({', '.join(changed)} changed)"
+            if changed
+            else " is not tuned here"
+        )
+        return f"{self.name}{state}; using depth {speculation.depth}. Run `mtplx tune`."
+
+    def options(self, **overrides: Any) -> Options:
+        given = settings.parse(overrides, settings.GENERATION)
+        return resolve(settings.override(self.values, given), self.located, self.profile)
+
+    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+        """Text is a user's message unless `raw`; a list holds messages or token ids."""
+        items: Any = prompt
+        if isinstance(prompt, str) and raw:
+            return self.loaded.tokenizer.encode(prompt, window=self.plan.context_window)
+        if not isinstance(prompt, str) and all(isinstance(item, int) for item in items):
+            return list(items)
+        return self.loaded.tokenizer.encode_chat(items, self.plan.context_window)
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **overrides: Any) -> Iterator[Piece]:
+        """The reply, a round at a time. Read each stream on one thread."""
+        return self._in_turn(self.engine.start(self.encode(prompt, raw), self.options(**overrides)))
+
+    def _in_turn(self, sequence: Any) -> Iterator[Piece]:
+        pieces = self.engine.stream(sequence)
+        while True:
+            with self._lock:
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **overrides: Any) -> Result:
+        *_, last = self.stream(prompt, raw=raw, **overrides)
+        assert last.result
+        return last.result
+
+    def summary(self, result: Result, options: Options) -> str:
+        """The line that follows each generation. `mtplx report` reads it back."""
+        stats = result.stats
+        return (
+            f"{stats} | {stats.decode_tok_s:.1f} tok/s ({stats.decode_tokens} in "
+            f"{stats.decode_s:.3f} s) | {stats.drafting_rounds} drafts | first token "
+            f"{stats.ttft_s:.2f} s | model={self.name!r} {options.speculation};"
+        )

@@ -1,0 +1,122 @@
+"""Parsers for settings. Each takes a value as typed, as a file holds it or as JSON sends it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from mtplx.files import read_text, suggestion
+from mtplx.types import DFLASH, MTP, NGRAM, SIMPLE, Grammar
+
+MAX_STOP_STRINGS = 16
+MAX_STOP_LENGTH = 1024
+SPEC_TYPES = ("none", MTP, NGRAM, SIMPLE, DFLASH)
+
+Parser = Callable[[Any], Any]  # raises ValueError with words that follow the setting's name
+
+
+def _refuse(wanted: str, value: object, advice: str = "") -> ValueError:
+    return ValueError(f"must be {wanted}, not {repr(value)[:80]}.{advice}")
+
+
+def number(low: float, high: float = math.inf, *, whole: bool = False) -> Parser:
+    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+    def parse(value: Any) -> float:
+        try:
+            exact = whole and str(value).strip().lstrip("-").isdecimal()
+            parsed = int(value) if exact else float(value)
+            sound = low <= parsed <= high and parsed != math.inf and not isinstance(value, bool)
+            if sound and (not whole or parsed == int(parsed)):
+                return int(parsed) if whole else parsed
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise _refuse(f"a {'whole ' if whole else ''}number {bounds}", value)
+
+    return parse
+
+
+def integer(low: int, high: float = math.inf) -> Parser:
+    return number(low, high, whole=True)
+
+
+def choice(*names: str) -> Parser:
+    def parse(value: Any) -> str:
+        if (name := str(value).strip().lower()) in names:
+            return name
+        raise _refuse(f"one of {', '.join(names)}", value, suggestion(name[:80], names))
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        return word in ("1", "true", "on", "yes")
+    raise _refuse("true or false", value)
+
+
+def text(value: Any) -> str:
+    if isinstance(value, str | Path) and str(value).strip():
+        return str(value).strip()
+    raise _refuse("a name or a path", value)
+
+
+def also(word: str, meaning: Any, otherwise: Parser) -> Parser:
+    """A parser that gives one word a meaning of its own."""
+    return lambda value: meaning if str(value).strip().lower() == word else otherwise(value)
+
+
+def several(each: Parser) -> Parser:
+    """A list, or text with commas."""
+
+    def parse(value: Any) -> tuple[Any, ...]:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        parsed = tuple(dict.fromkeys(each(item) for item in items if str(item).strip()))
+        if not parsed:
+            raise _refuse("one or more values with commas between", value)
+        return parsed
+
+    return parse
+
+
+def spec_type(value: Any) -> str:
+    name = str(value).strip().lower()
+    return str(choice(*SPEC_TYPES)(NGRAM if name.startswith("ngram-") else name))
+
+
+def stop_strings(value: Any) -> tuple[str, ...]:
+    stops = value if isinstance(value, list | tuple) else [value]
+    sound = all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops)
+    if not sound or len(stops) > MAX_STOP_STRINGS:
+        raise _refuse(
+            f"up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_LENGTH} characters", value
+        )
+    return tuple(stop for stop in stops if stop)
+
+
+def logit_bias(value: Any) -> dict[int, float]:
+    """A mapping, or TOKEN=BIAS pairs."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        pairs = [tuple(item.partition("=")[::2]) for item in several(str)(value)]
+    try:
+        return {integer(0)(token): number(-100, 100)(bias) for token, bias in pairs}
+    except ValueError:
+        raise _refuse("token ids with biases from -100 to 100 (TOKEN=BIAS)", value) from None
+
+
+def grammar(kind: Literal["gbnf", "json_schema"]) -> Parser:
+    """A file's path, or a Grammar; for a schema, a dict as well."""
+
+    def parse(value: Any) -> Grammar:
+        if isinstance(value, Grammar):
+            return value
+        if kind == "json_schema" and isinstance(value, dict):
+            return Grammar(kind, json.dumps(value), "The schema")
+        path = Path(text(value)).expanduser()
+        return Grammar(kind, read_text(path), str(path))
+
+    return parse
