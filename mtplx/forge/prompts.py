@@ -1,0 +1,130 @@
+"""Varied prompts for a model to answer, so that a head can learn how it writes."""
+
+import ast
+import random
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from mtplx.types import Message
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in " ".join(text.split()).split(";")]
+
+
+SUBJECTS = _items("""
+    photosynthesis; volcanoes; black holes; the immune system; DNA; evolution; gravity; magnetism;
+    earthquakes; climate change; coral reefs; rainforests; deserts; glaciers; the solar system;
+    electricity; atoms; antibiotics; the human brain; the heart; bacteria; dinosaurs; whales;
+    wolves; bird migration; recycling; solar power; nuclear energy; batteries; airplanes; bridges;
+    trains; electric cars; the internet; encryption; artificial intelligence; cloud computing;
+    databases; social media; smartphones; video games; robots; space travel; ancient Egypt;
+    ancient Greece; the Roman Empire; the Middle Ages; the Renaissance; the French Revolution;
+    the Industrial Revolution; World War II; the Cold War; the Silk Road; the Vikings; democracy;
+    human rights; the legal system; immigration; taxes; the stock market; interest rates;
+    supply and demand; globalization; budgeting; saving for retirement; starting a business;
+    marketing; customer service; leadership; teamwork; job interviews; public speaking;
+    time management; negotiation; higher education; homeschooling; learning a language; reading;
+    creative writing; poetry; Shakespeare; mythology; philosophy; ethics; religion; psychology;
+    memory; motivation; stress; meditation; friendship; parenting; nutrition; exercise; yoga;
+    running; swimming; football; basketball; chess; hiking; camping; fishing; gardening; farming;
+    baking; Italian cooking; coffee; vegetarian food; photography; painting; architecture; jazz;
+    classical music; playing the guitar; cinema; theatre; fashion; travel; Japan; India; Brazil;
+    Paris; New York; Australia; Africa; city life; public transport; buying a house; moving abroad;
+    caring for a dog; cats; volunteering; journalism; advertising; privacy; statistics; geometry;
+    probability; prime numbers; weather forecasting; pollution; public health; first aid; aging""")
+READERS = _items("""
+    a child; a beginner; a high-school student; a busy manager; my grandmother; a new colleague;
+    a sceptic; a tourist; a university class; a small business owner; my neighbour; a friend""")
+PEOPLE = _items("""
+    a young girl; an old sailor; a retired teacher; a detective; a lonely robot; two brothers;
+    a scientist; a dragon; a baker; an astronaut; a stray cat; a king; a nurse; a travelling
+    musician; a farmer; a shy student; a wizard; a fox; a painter; a time traveller""")
+EVENTS = _items("""
+    finds a hidden door; gets lost in a forest; makes an unlikely friend; receives a strange letter;
+    has to leave home; learns to be brave; discovers a secret; enters a contest; survives a storm;
+    makes a terrible mistake; returns after twenty years; dreams of flying; saves a village""")
+PROSE = _items("""
+    Explain {subject} to {reader}.; What should I know about {subject}?; Tell me about {subject}.;
+    Why do people care about {subject}?; Write a short essay on {subject}.;
+    What are the advantages and disadvantages of {subject}?; Give me five tips about {subject}.;
+    Describe the history of {subject}.; How does {subject} affect everyday life?;
+    Compare {subject} and {other}.; What is the connection between {subject} and {other}?;
+    Write an email to {reader} about {subject}.; Write a blog post about {subject}.;
+    Summarize the main ideas of {subject} in a few paragraphs.; How does {subject} work?;
+    What are common misconceptions about {subject}?; How can I get started with {subject}?;
+    Write a story about {person} who {event}.; Tell me a tale in which {person} {event}.;
+    Write a short story about {person} and {word}.; Write a poem about {word}.;
+    What does "{word}" mean? Give some examples.; Write a paragraph about {word} and {subject}.;
+    I am worried about {subject}. What advice can you give me?; Explain how {word} is used.;
+    Write a speech on {subject} for {reader}.; What might {subject} look like in the future?;
+    Make a step-by-step plan for learning about {subject}.; Why is {word} important?;
+    Write a dialogue between {person} and {reader} about {subject}.; Describe {word} in detail.;
+    Write a letter to {reader} to ask for help with {word}.; What causes {word}?;
+    Write a product description for something to do with {word}.""")
+LANGUAGES = ["Python"] * 10 + _items("JavaScript; JavaScript; Java; C++; C; TypeScript; Go; Rust")
+ACTIONS = _items("""
+    finds the largest value in; finds the second smallest value in; counts the items in; sorts;
+    reverses; removes duplicates from; shuffles; searches for a value in; validates; prints;
+    sums the values in; computes the average of; splits; filters; flattens; rotates; copies;
+    finds the most common item in; compares two versions of; serializes; iterates over""")
+DATA = _items("""
+    a list of integers; a string; an array; a dictionary; a linked list; a binary tree; a matrix;
+    a list of words; a text file; a CSV file; a JSON object; a graph; a list of dates;
+    a sentence""")
+PROGRAMS = _items("""
+    a queue; a hash table; a priority queue; a trie; a binary search tree; merge sort; quicksort;
+    bubble sort; insertion sort; depth-first search; Dijkstra's algorithm; the factorial;
+    the Fibonacci numbers; a prime sieve; the greatest common divisor; a palindrome check; FizzBuzz;
+    a calculator; a to-do list; a shopping cart; a library catalogue; a guessing game; tic-tac-toe;
+    a password generator; a temperature converter; a web scraper; a REST API; a chat server;
+    a logger; a timer; a file downloader; an event emitter; a login form; linear regression;
+    matrix multiplication; a Caesar cipher; an email validator; a student gradebook;
+    a deck of cards""")
+CODE = _items("""
+    Write a {language} function that {action} {data}.; Implement {program} in {language}.;
+    Write a {language} program that {action} {data}, with an example.;
+    How do I write {program} in {language}? Show the code.; Write a {language} class for {program}.;
+    Write a Python function for this task: {task}; Implement this in {language}: {task};
+    Write Python code with a docstring and comments. {task};
+    Write unit tests in {language} for a function that {action} {data}.;
+    Write a {language} class that stores {word} records, with methods to add and remove them.;
+    Write an SQL schema and some queries for a database about {subject}.;
+    Write a bash script that {action} {data}.; Create a simple HTML page about {subject}.;
+    Give me a JSON object that describes {subject}.;
+    Explain this code:{source}; Add comments and type hints to this code:{source};
+    Refactor this function:{source}""")
+SYSTEM = _items("""
+    You are a helpful assistant.; You are an expert. Answer clearly and in detail.;
+    You are a friendly tutor.; Answer concisely.""")
+
+
+def _standard_library() -> tuple[list[str], list[str]]:
+    """Coding tasks (the first lines of docstrings) and short functions."""
+    tasks, sources = [], []
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (doc := ast.get_docstring(node)):
+                if re.fullmatch(r"[A-Z][\w ,'-]{25,100}\.", first := doc.splitlines()[0]):
+                    tasks.append(first)
+                if 150 < len(source := ast.unparse(node)) < 400:
+                    sources.append(f"\n\n```python\n{source}\n```")
+    return tasks, sources
+
+
+def conversations(words: list[str], seed: int) -> Iterator[list[Message]]:
+    """An endless, repeatable stream, a little under half of it code. `words` add odd topics."""
+    rng = random.Random(seed)
+    tasks, sources = _standard_library()
+    slots = {
+        "subject": SUBJECTS, "other": SUBJECTS, "reader": READERS, "person": PEOPLE,
+        "event": EVENTS, "word": words, "language": LANGUAGES, "action": ACTIONS, "data": DATA,
+        "program": PROGRAMS, "task": tasks, "source": sources,
+    }  # fmt: skip
+    while True:
+        template = rng.choice(CODE if rng.random() < 0.45 else PROSE)
+        text = template.format(**{slot: rng.choice(choices) for slot, choices in slots.items()})
+        system = [{"role": "system", "content": rng.choice(SYSTEM)}] if rng.random() < 0.4 else []
+        yield [*system, {"role": "user", "content": text}]
