@@ -1,0 +1,1 @@
+"""Workloads, harnesses, plots and reports on logs."""

@@ -1,0 +1,98 @@
+"""What every harness is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mtplx.bench.workloads import BY_KIND, NEW_TEXT
+from mtplx.model import Model
+from mtplx.options import check_depth
+from mtplx.tuning.prompts import Prompt
+from mtplx.tuning.race import PLAIN
+from mtplx.tuning.results import Row, setting_row
+from mtplx.tuning.timing import Lap, Track
+from mtplx.types import Options, Speculation
+
+REPLY_TOKENS = 160
+
+
+class Run(NamedTuple):
+    """Several settings' turns over the same prompts."""
+
+    laps: list[Lap]
+    track: Track
+
+    def row(self, setting: Speculation) -> Row:
+        records = self.track.records
+        same = records[setting].replies == records[PLAIN].replies
+        return {**setting_row(self.laps, setting, records[setting].total), "same_text": same}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench:
+    model: Model
+    prompts: Sequence[Prompt] = ()  # the user's, in place of the workloads
+    depths: Sequence[int] = ()
+    sizes: Sequence[int] = ()  # lengths, contexts or streams, in place of the harness's own
+    repeats: int = 1
+    peers: Mapping[str, str] | None = None
+    progress: Callable[[str], None] = lambda stage: None
+
+    def options(self, **overrides: Any) -> Options:
+        """One seed, so that every side writes the same text."""
+        defaults = {"max_tokens": REPLY_TOKENS, "seed": 0}
+        return self.model.options(
+            **{k: self.model.values.get(k, v) for k, v in defaults.items()} | overrides
+        )
+
+    def drafting(self, **overrides: Any) -> Speculation:
+        return self.model.options(**overrides).speculation
+
+    def head_at_depth(self) -> Speculation:
+        """The head alone, held at the depth that serving would use."""
+        chosen = self.drafting(generation_mode="mtp")
+        return replace(
+            chosen, steering="fixed", depth=chosen.depth or self.model.located.depth_default
+        )
+
+    def swept_depths(self) -> list[int]:
+        located, experimental = self.model.located, self.model.values.get("experimental", False)
+        self.drafting(generation_mode="mtp")  # says why, if there is no head
+        depths = sorted(set(self.depths or range(located.depth_max + 1)) - {0})
+        check_depth(max(depths, default=0), located, experimental)
+        return depths
+
+    def mixed(self) -> Sequence[Prompt]:
+        return self.prompts or NEW_TEXT
+
+    def workloads(self, *kinds: str) -> Iterator[tuple[str, Sequence[Prompt]]]:
+        """The user's prompts by their kind, or the named workloads; "new" is code and prose."""
+        for kind in dict.fromkeys(prompt.kind for prompt in self.prompts) or kinds:
+            own = [prompt for prompt in self.prompts if prompt.kind == kind]
+            yield kind, own or (NEW_TEXT[:4] if kind == "new" else BY_KIND[kind])
+
+    def run(
+        self,
+        settings: Sequence[Speculation],
+        prompts: Sequence[Any],
+        options: Options | None = None,
+    ) -> Run:
+        """Plain decoding always runs too. `prompts` are Prompts or token ids."""
+        field = list(dict.fromkeys([PLAIN, *settings]))
+        encoded = [self.model.encode(p.content if isinstance(p, Prompt) else p) for p in prompts]
+        track = Track(self.model, options or self.options())
+        laps: list[Lap] = []
+        track.warm(field, encoded[0][-32:])
+        for number, prompt in enumerate(encoded * self.repeats, start=1):
+            self.progress(f"Prompt {number} of {len(encoded) * self.repeats}")
+            laps += track.laps(prompt, lambda: field)
+        return Run(laps, track)
+
+
+class Harness(NamedTuple):
+    measure: Callable[[Bench], list[Row]]
+    columns: tuple[str, ...]  # of the table
+    x: str  # of the plot
+    y: str = "speedup"
+    series: str | None = None  # the column with a line for each value
+    panel: str | None = None  # the column with a panel for each value

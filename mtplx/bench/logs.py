@@ -1,0 +1,106 @@
+"""Compare configurations from our logs and llama-server's."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mtplx.stats import ratio
+from mtplx.tuning.results import Row
+from mtplx.types import OptionError
+
+LONGEST_LINE = 4096  # characters; longer ones are read in parts, and hold no figures of ours
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_N = r"(\d+(?:[.,]\d+)?)"
+# Each pattern runs to the end of its last figure, so a line that was cut off matches nothing.
+_OURS = re.compile(
+    r"MTP acceptance \d+% \((\d+)/(\d+)\) \| [\d.]+ tok/s \((\d+) in ([\d.]+) s\) \| (\d+) drafts"
+    r" \| first token [\d.]+ s \| (model=.*);"
+)
+_LLAMA_TIME = re.compile(rf"(?<!prompt )eval time = +{_N} ms / +(\d+) (?:tokens|runs)")
+_LLAMA_DRAFTS = re.compile(
+    rf"draft acceptance(?: rate)? = +{_N} \( *(\d+) accepted / +(\d+) generated\)"
+    rf"(?:, mean len = +(\d+[.,]\d\d))?"
+)
+
+
+@dataclass
+class Totals:
+    requests: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    rounds: float = 0.0  # that had drafts, where the log tells
+    drafted_in_rounds: int = 0
+
+    def add_request(self, tokens: int, seconds: float) -> None:
+        self.requests += 1
+        self.tokens += tokens
+        self.seconds += seconds
+
+    def add_drafts(self, accepted: int, drafted: int, rounds: float) -> None:
+        self.accepted += accepted
+        self.drafted += drafted
+        self.rounds += rounds
+        self.drafted_in_rounds += drafted if rounds else 0
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as raw:
+            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
+            while line := file.readline(LONGEST_LINE):
+                yield _COLOUR.sub("", line)
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read(path: Path) -> dict[str, Totals]:
+    """Ours say their configuration on each line; a llama-server log counts as one."""
+    found: dict[str, Totals] = {}
+    for line in _lines(path):
+        if match := _OURS.search(line):
+            totals = found.setdefault(match[6], Totals())
+            totals.add_request(int(match[3]), float(match[4]))
+            totals.add_drafts(int(match[1]), int(match[2]), int(match[5]))
+        elif match := _LLAMA_TIME.search(line):
+            milliseconds = float(match[1].replace(",", "."))
+            found.setdefault("llama-server", Totals()).add_request(
+                int(match[2]), milliseconds / 1000
+            )
+        elif match := _LLAMA_DRAFTS.search(line):
+            accepted, mean = int(match[2]), float((match[4] or "1").replace(",", "."))
+            rounds = ratio(accepted, mean - 1)  # its mean length is 1 + accepted / rounds
+            found.setdefault("llama-server", Totals()).add_drafts(accepted, int(match[3]), rounds)
+    if not found:
+        raise OptionError(f"{path} has no finished requests. Give a log of mtplx or llama-server.")
+    return found
+
+
+def compare(paths: Sequence[Path]) -> list[Row]:
+    """A row for each configuration in each log, with its speed over the first row's."""
+    rows: list[Row] = []
+    for path in paths:
+        for configuration, totals in _read(path).items():
+            speed, first = ratio(totals.tokens, totals.seconds), rows[0] if rows else None
+            before = first["configuration"].split() if first else []
+            rows.append(
+                {
+                    "log": str(path),
+                    "configuration": configuration,
+                    "differs": " ".join(
+                        part for part in configuration.split() if part not in before
+                    ),
+                    "requests": totals.requests,
+                    "tokens": totals.tokens,
+                    "tok_s": speed,
+                    "speedup": ratio(speed, first["tok_s"] if first else speed),
+                    "acceptance": totals.accepted / totals.drafted if totals.drafted else None,
+                    "mean_draft_length": ratio(totals.drafted_in_rounds, totals.rounds) or None,
+                }
+            )
+    return rows

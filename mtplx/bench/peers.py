@@ -1,0 +1,137 @@
+"""Us beside mlx-lm and any OpenAI-style servers, in alternation, timed where the tokens arrive."""
+
+import json
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from mtplx.bench.base import Bench
+from mtplx.kernels.stock import StockBackend
+from mtplx.model import Model
+from mtplx.tuning import statistics
+from mtplx.tuning.race import PLAIN
+from mtplx.tuning.results import Row, interval
+from mtplx.types import Message, MtplxError, OptionError, Options, Speculation
+
+BASELINE = "mtplx plain"
+TIMEOUT = 600
+# Stock mlx-lm on a CPU takes minutes for a reply, so there it gets the first tokens of a few.
+SLOW_PEER_TOKENS, SLOW_PEER_PROMPTS = 12, 2
+
+Side = Callable[[list[Message], Options], Iterator[int]]  # yields the count of tokens so far
+
+
+def _ours(model: Model, speculation: Speculation) -> Side:
+    engine = model.new_engine()
+
+    def side(messages: list[Message], options: Options) -> Iterator[int]:
+        sequence = engine.start(model.encode(messages), replace(options, speculation=speculation))
+        return (sequence.stats.generated_tokens for _ in engine.stream(sequence))
+
+    return side
+
+
+def _mlx_lm(model: Model) -> Side:
+    import mlx.core as mx
+    from mlx_lm import stream_generate
+    from mlx_lm.sample_utils import make_sampler
+    from mlx_lm.utils import load_model
+
+    from mtplx.models.families import family_for
+
+    located, backend = model.located, StockBackend()
+    classes = family_for(located.checkpoint.config).classes
+    weights, config = load_model(
+        located.checkpoint.folder,
+        lazy=True,
+        get_model_classes=classes,
+        trust_remote_code=located.trust_remote_code,
+    )
+    if not backend.on_gpu:
+        weights.set_dtype(mx.float32)  # its faster type there
+    backend.prepare(weights, None if "quantization" in config else located.bits)
+
+    def side(messages: list[Message], options: Options) -> Iterator[int]:
+        s, tokenizer = options.sampling, model.loaded.tokenizer.wrapped
+        sampler = make_sampler(temp=s.temperature, top_p=s.top_p, min_p=s.min_p, top_k=s.top_k)
+        limit = (options.max_tokens or -1) if backend.on_gpu else SLOW_PEER_TOKENS
+        replies = stream_generate(
+            weights, tokenizer, model.encode(messages), limit, sampler=sampler
+        )
+        return (reply.generation_tokens for reply in replies)
+
+    return side
+
+
+def _server(url: str) -> Side:
+    if not url.startswith(("http://", "https://")):
+        raise OptionError(f"A peer is NAME=URL, such as llama=http://127.0.0.1:8080, not {url!r}.")
+    base = url.rstrip("/").removesuffix("/v1") + "/v1"
+    listed = json.loads(b"".join(_request(f"{base}/models"))).get("data") or [{"id": "default"}]
+
+    def side(messages: list[Message], options: Options) -> Iterator[int]:
+        body = {"model": listed[0]["id"], "messages": messages, "max_tokens": options.max_tokens}
+        body |= {
+            **vars(options.sampling),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        count = 0
+        for line in _request(f"{base}/chat/completions", body):
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line[6:])
+                delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
+                # A chunk may hold several tokens, so the usage at the end sets the count right.
+                if chunk.get("usage"):
+                    yield chunk["usage"]["completion_tokens"]
+                elif any(delta.get(key) for key in ("content", "reasoning_content", "reasoning")):
+                    yield (count := count + 1)
+
+    return side
+
+
+def _request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
+    data = (body and json.dumps(body).encode()) or None
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+            yield from response
+    except OSError as error:
+        raise MtplxError(f"The peer at {url} did not answer: {error}.") from error
+
+
+def _decode_time(counts: Iterator[int]) -> tuple[int, float]:
+    """The tokens after the first, and the time that they took."""
+    arrivals = [(count, time.perf_counter()) for count in counts] or [(0, 0.0)]
+    return arrivals[-1][0] - arrivals[0][0], arrivals[-1][1] - arrivals[0][1]
+
+
+def peers(bench: Bench) -> list[Row]:
+    model, options = bench.model, bench.options()
+    servers = {name: _server(url) for name, url in (bench.peers or {}).items()}
+    sides = {BASELINE: _ours(model, PLAIN)}
+    if model.located.head_kind:
+        tuned = bench.drafting(generation_mode="mtp")
+        sides[f"mtplx mtp, depth {tuned.depth}"] = _ours(model, tuned)
+    sides |= {"mtplx auto": _ours(model, bench.drafting(generation_mode="auto")), **servers}
+    for side in sides.values():
+        list(side([{"role": "user", "content": "Count to ten."}], replace(options, max_tokens=16)))
+    sides["mlx-lm"] = _mlx_lm(model)
+    prompts, laps = list(bench.mixed()) * bench.repeats, []
+    for number, (_, content) in enumerate(prompts):
+        bench.progress(f"Prompt {number + 1} of {len(prompts)}")
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        skips = number >= SLOW_PEER_PROMPTS and not model.loaded.backend.on_gpu
+        names = [name for name in sides if not (skips and name == "mlx-lm")]
+        order = names[number % len(names) :] + names[: number % len(names)]
+        laps.append({name: _decode_time(sides[name](messages, options)) for name in order})
+    return [
+        {
+            "side": name,
+            **interval("tok_s", statistics.speed(laps, name)),
+            **interval("speedup", statistics.speedup(laps, name, BASELINE)),
+        }
+        for name in sides
+    ]

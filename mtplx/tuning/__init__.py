@@ -1,0 +1,1 @@
+"""Timing in turns, its statistics, and choosing the best settings."""

@@ -1,0 +1,127 @@
+"""Is speculation healthy here, and if not, why?"""
+
+import platform
+from dataclasses import replace
+from importlib.metadata import version
+from typing import NamedTuple
+
+from mtplx.engine.engine import Engine
+from mtplx.model import Model
+from mtplx.models.families import family_for
+from mtplx.models.head import norm_encoding
+from mtplx.models.inspection import head_bits
+from mtplx.stats import Stats
+from mtplx.tuning import statistics
+from mtplx.tuning.predict import measure_costs
+from mtplx.tuning.prompts import TUNING_PROMPTS
+from mtplx.tuning.race import PLAIN
+from mtplx.tuning.timing import Track, fixed
+from mtplx.types import MTP, Options, Speculation
+
+LEAST_ACCEPTANCE, LEAST_SPEEDUP = 0.2, 1.05
+PROMPTS, REPLY_TOKENS = 4, 64
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+
+
+def examine(model: Model) -> list[Check]:
+    backend, located, setup = model.loaded.backend, model.located, model.setup
+    system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("mtplx", "mlx", "mlx-lm"))
+    fast = backend.name != "mlx" or backend.on_gpu
+    slow = "stock MLX on a CPU, where no draft can pay. Install a C++ compiler; unset MTPLX_KERNELS"
+    tuned = model.profile and f"depth {model.profile.depth}, tuned on {model.profile.tuned_at}"
+    checks = [
+        Check("machine", True, f"{model.plan.machine}; {system}"),
+        Check("backend", True, f"{backend.name}; {packages}"),
+        Check("kernels", fast, backend.description if fast else slow),
+        Check(
+            "model", True, f"{model.name}; {located.checkpoint.model_type}, {setup.quantization}"
+        ),
+    ]
+    if not located.head_kind:
+        return [*checks, Check("head", False, located.no_head())]
+    checks.append(Check("head", True, f"{located.head_kind}, revision {setup.head}"))
+    checks.append(Check("profile", True, tuned or model.advice() or "none stored"))
+    return checks + _trial(model)
+
+
+def _trial(model: Model) -> list[Check]:
+    """A short greedy run with and without drafts."""
+    chosen = model.options(generation_mode="mtp").speculation
+    drafting = fixed(model, chosen.depth or 1, chosen.p_min)
+    prompts = [model.encode(prompt.content) for prompt in TUNING_PROMPTS[:PROMPTS]]
+    track = Track(model, Options(max_tokens=REPLY_TOKENS))
+    track.warm([PLAIN, drafting], prompts[0])
+    laps = [lap for prompt in prompts for lap in track.laps(prompt, lambda: [PLAIN, drafting])]
+    total = track.records[drafting].total
+    first = (total.acceptance_by_depth or [0.0])[0]
+    gain = statistics.speedup(statistics.quiet_laps(laps, PLAIN), drafting, PLAIN)
+    accepts, pays = first >= LEAST_ACCEPTANCE, gain.value >= LEAST_SPEEDUP
+    acceptance = (
+        f"{first:.0%} of first drafts, {total.acceptance:.0%} of all, at depth {drafting.depth}"
+    )
+    speed = f"{gain.value:.2f}x plain decoding ({gain.low:.2f} to {gain.high:.2f})"
+    if not accepts:
+        acceptance += f". {_why_rejected(model, drafting, prompts)}"
+    if not pays:
+        why = _why_slow(model, drafting, prompts[0]) if accepts else "Too few drafts are accepted."
+        speed += f". {why}"
+    pairs = zip(track.records[PLAIN].replies, track.records[drafting].replies, strict=True)
+    differing = sum(plain != drafted for plain, drafted in pairs)
+    agreement = (
+        f"{PROMPTS - differing} of {PROMPTS} replies equal plain decoding's, token for token"
+    )
+    # Stock kernels round by the shape of a pass, so there a near tie may fall either way.
+    excused = differing and not model.loaded.backend.exact
+    if excused:
+        agreement += (
+            ". This backend's rounding depends on the rows in a pass, so near ties can flip"
+        )
+    return [
+        Check("acceptance", accepts, acceptance),
+        Check(
+            "tokens_per_forward", total.tokens_per_forward > 1, f"{total.tokens_per_forward:.2f}"
+        ),
+        Check("speedup", pays, speed),
+        Check("agreement", not differing or bool(excused), agreement),
+    ]
+
+
+def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]]) -> str:
+    source, loaded = model.located.head, model.loaded
+    if source and model.located.head_kind == MTP and any("pre_fc" in name for name in source.names):
+        other = "delta" if norm_encoding(source, source.load())[0] == "absolute" else "absolute"
+        reread = replace(source, declared={**source.declared, "mtplx_mtp_norm_encoding": other})
+        family = family_for(model.located.checkpoint.config)
+        head = family.head(reread, loaded.target, loaded.backend, 8)
+        engine = Engine(replace(loaded, head=head), model.plan.context_window)
+        options = Options(speculation=replace(drafting, depth=1, p_min=0), max_tokens=REPLY_TOKENS)
+        total = sum((engine.generate(prompt, options).stats for prompt in prompts[:2]), Stats())
+        if total.acceptance >= LEAST_ACCEPTANCE:
+            return (
+                f"Cause: the norm encoding. Read as {other}, the head gets {total.acceptance:.0%}. "
+                f'Set "mtplx_mtp_norm_encoding": "{other}" in the config.json beside it.'
+            )
+    if source and (head_bits(source) or 8) <= 4:
+        return "Likely cause: the head is 4-bit. Use an 8-bit or unquantized one."
+    return (
+        "Likely cause: the head is untrained, was made for another trunk, or had its norms "
+        "shifted twice. Use the head that was published with this model."
+    )
+
+
+def _why_slow(model: Model, drafting: Speculation, prompt: list[int]) -> str:
+    options = Options(speculation=replace(drafting, depth=0), ignore_eos=True)
+    table = measure_costs(model.new_engine(), prompt, options, seconds=3)
+    rows, step = table.by_rows[4] / table.by_rows[1], table.step / table.by_rows[1]
+    cause = (
+        "Likely cause: slow multi-row passes"
+        if rows - 1 > 3 * step
+        else "Likely cause: slow drafts"
+    )
+    return f"{cause} (4 rows cost {rows:.1f} times one; a draft, {step:.2f}). Run `mtplx tune`."

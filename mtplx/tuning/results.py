@@ -1,0 +1,31 @@
+"""One setting's measurements, as the tuner and the benchmarks report them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mtplx.stats import Stats
+from mtplx.tuning import statistics
+from mtplx.tuning.race import PLAIN
+from mtplx.types import Speculation
+
+Row = dict[str, Any]
+
+
+def interval(name: str, estimate: statistics.Estimate) -> Row:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def setting_row(
+    laps: Sequence[statistics.Turns[Speculation]], setting: Speculation, total: Stats
+) -> Row:
+    return {
+        "depth": setting.depth,
+        "p_min": setting.p_min,
+        "sampling": setting.sampling,
+        **interval("tok_s", statistics.speed(laps, setting)),
+        **interval("speedup", statistics.speedup(laps, setting, PLAIN)),
+        "acceptance": total.acceptance,
+        "acceptance_by_depth": total.acceptance_by_depth,
+        "tokens_per_forward": total.tokens_per_forward,
+        "mean_draft_length": total.mean_draft_length,
+    }

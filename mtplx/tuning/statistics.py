@@ -1,0 +1,70 @@
+"""Speeds and their ratios from paired turns, with 95% bootstrap intervals."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+RESAMPLES = 400
+BUSY = 1.3  # times the usual time of a token
+LEAST_QUIET_LAPS = 6
+
+Key = TypeVar("Key", bound=Hashable)
+Turns = Mapping[Key, tuple[int, float]]  # tokens and seconds
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def _estimate(laps: Sequence[Turns[Key]], keys: list[Key], statistic: Any) -> Estimate:
+    rows = [[lap[key] for key in keys] for lap in laps if all(key in lap for key in keys)]
+    table = np.array(rows, float)  # [laps, keys, 2]
+    if not rows or not table.sum(axis=0).all():
+        return Estimate(0.0, 0.0, 0.0)
+    weights = np.random.default_rng(0).multinomial(
+        len(rows), [1 / len(rows)] * len(rows), RESAMPLES
+    )
+    totals = np.einsum("rl,lkv->kvr", np.vstack([np.ones(len(rows)), weights]), table) + 1e-12
+    values = statistic(*(totals[:, 0] / totals[:, 1]))
+    low, high = np.percentile(values[1:], [2.5, 97.5])
+    return Estimate(float(values[0]), float(low), float(high))
+
+
+def speed(laps: Sequence[Turns[Key]], key: Key) -> Estimate:
+    """Tokens a second."""
+    return _estimate(laps, [key], lambda own: own)
+
+
+def speedup(laps: Sequence[Turns[Key]], key: Key, over: Key) -> Estimate:
+    """The ratio of two speeds, on the laps that both ran."""
+    return _estimate(laps, [key, over], lambda own, other: own / other)
+
+
+def _token_times(laps: Sequence[Turns[Key]], plain: Key) -> Any:
+    turns = [lap.get(plain, (0, 0.0)) for lap in laps]
+    return np.array([seconds / tokens if tokens else np.nan for tokens, seconds in turns])
+
+
+def quiet_laps(laps: Sequence[Turns[Key]], plain: Key) -> list[Turns[Key]]:
+    """Laps with plain decoding at its usual speed at both ends.
+
+    Pairing cancels a slow spell only if it slows all settings alike, and losing a core does not.
+    """
+    times = _token_times(laps, plain)
+    if np.isfinite(times).sum() < LEAST_QUIET_LAPS:
+        return list(laps)
+    busy = times > BUSY * np.nanpercentile(times, 20)
+    quiet = [lap for i, lap in enumerate(laps) if not busy[i : i + 2].any()]
+    return quiet if len(quiet) >= LEAST_QUIET_LAPS else list(laps)
+
+
+def drift(laps: Sequence[Turns[Key]], plain: Key) -> float:
+    """How much slower plain decoding was, at its best, in the last third than in the first."""
+    times = _token_times(laps, plain)
+    times = times[np.isfinite(times)]
+    if (third := len(times) // 3) < LEAST_QUIET_LAPS:
+        return 0.0
+    return float(np.percentile(times[-third:], 25) / np.percentile(times[:third], 25) - 1)
