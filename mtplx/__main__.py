@@ -1,0 +1,3 @@
+from mtplx.cli import main
+
+main(prog_name="mtplx")

@@ -1,0 +1,46 @@
+"""The `mtplx` command."""
+
+import logging
+import os
+from typing import Any
+
+import click
+
+from mtplx import __version__
+from mtplx.commands import bench, chat, doctor, inspect, models, pull, report, run, serve, tune
+from mtplx.types import MtplxError
+
+
+class Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (MtplxError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(self.format(record), err=True)
+
+
+@click.group(
+    cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="mtplx")
+def main() -> None:
+    """Faster local language models, with the same words."""
+    # transformers serves only as the tokenizer, and would remark that torch is missing.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    log = logging.getLogger("mtplx")
+    log.handlers = [StandardError()]
+    log.setLevel(logging.INFO)
+
+
+for command in (
+    *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
+    *(models.models, pull.pull, inspect.inspect),
+):
+    main.add_command(command)

@@ -1,0 +1,46 @@
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+from mtplx import settings
+from mtplx.commands import shared
+from mtplx.commands.run import answer
+from mtplx.types import ContextError, Message
+
+
+@click.command()
+@click.option("--system", metavar="TEXT", help="A system prompt.")
+@shared.flags(settings.SETTINGS)
+def chat(system: str | None, **given: Any) -> None:
+    """Talk in the terminal. /clear starts again, Ctrl-C stops a reply, /exit or Ctrl-D leaves."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (line editing for input)
+    model = shared.load(given)
+    from mtplx.replies import whole_reply
+
+    opening: list[Message] = [{"role": "system", "content": system}] if system else []
+    history = opening
+    click.echo(f"{model.name}. /clear starts again; /exit leaves.", err=True)
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/clear":
+            history = opening
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                prompt = model.encode(asked)
+                reply = answer(model, prompt)
+                history = [*asked, whole_reply(model.loaded.tokenizer, prompt, reply.text)]
+            except KeyboardInterrupt:
+                click.echo("\nStopped. That turn is forgotten.", err=True)
+            except ContextError as error:
+                click.echo(f"{error} /clear starts again.", err=True)

@@ -1,0 +1,101 @@
+"""Tables and JSON on standard output, and progress on standard error."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HEADINGS = {
+    "tok_s": "tok/s",
+    "tokens_per_forward": "tokens/forward",
+    "acceptance_by_depth": "by depth",
+    "ttft_s": "first token",
+    "wall_s": "wall clock",
+    "p_min": "p-min",
+    "n_max": "n-max",
+}
+FORMATS = {
+    "tok_s": "{:.1f}",
+    "speedup": "{:.2f}x",
+    "acceptance": "{:.0%}",
+    "acceptance_by_depth": "{:.0%}",
+    "tokens_per_forward": "{:.2f}",
+    "mean_draft_length": "{:.2f}",
+    "ttft_s": "{:.3f} s",
+    "wall_s": "{:.2f} s",
+}
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file must not drive the terminal."""
+    return _CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def cell(row: Mapping[str, Any], column: str) -> str:
+    value, form = row.get(column), FORMATS.get(column, "{}")
+    if value is None or (column == "acceptance" and not value and row.get("depth") == 0):
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return " ".join(map(form.format, value)) or "-"
+    low, high = row.get(f"{column}_low"), row.get(f"{column}_high")
+    if low is None or low == high:
+        return form.format(value)
+    return f"{form.format(value)} ({form.format(low).rstrip('x')}-{form.format(high).rstrip('x')})"
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(HEADINGS.get(column, column.replace("_", " ")), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell(row, column))) for column in columns))
+    console = Console(width=None if sys.stdout.isatty() else 400)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[..., None]]:
+    """A bar on a terminal, and otherwise a line for each stage. No thread redraws it, since that
+    would disturb the timings."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    console, stages = Console(stderr=True), [""]
+    columns = TextColumn("{task.description}", markup=False), BarColumn()
+    shown = console.is_terminal
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not shown
+    ) as bar:
+        task = bar.add_task("", total=None)
+
+        def report(stage: str, share: float | None = None) -> None:
+            if shown:
+                bar.update(
+                    task,
+                    description=stage,
+                    total=None if share is None else 1,
+                    completed=share,
+                    refresh=True,
+                )
+            elif stage != stages[0]:
+                click.echo(stage, err=True)
+            stages[0] = stage
+
+        yield report

@@ -1,0 +1,20 @@
+from typing import Any
+
+import click
+
+from mtplx.commands import output, shared
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--force", is_flag=True, help="Download it although it will not fit in memory.")
+@shared.json_flag
+@shared.flags(shared.only("model", "head", "quantize", "trust_remote_code"))
+def pull(name: str | None, force: bool, as_json: bool, **given: Any) -> None:
+    """Download a model and its head. Run it again to resume."""
+    located = shared.plan({**given, "model": name or given["model"]}, must_fit=not force).located
+    folder = str(located.checkpoint.folder)
+    if not located.head_kind:
+        click.echo(located.no_head(), err=True)
+    result = {"model": located.pack.name, "folder": folder, "head": located.head_kind}
+    output.print_json(result) if as_json else click.echo(folder)

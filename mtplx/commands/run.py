@@ -1,0 +1,51 @@
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mtplx import settings
+from mtplx.commands import shared
+from mtplx.commands.output import print_json, printable
+from mtplx.files import decode
+from mtplx.stats import Result
+from mtplx.types import OptionError
+
+if TYPE_CHECKING:
+    from mtplx.model import Model, Prompt
+
+
+def answer(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = True) -> Result:
+    """Stream a reply to standard output, then its statistics to standard error."""
+    for piece in model.stream(prompt, raw=raw):
+        if show:
+            click.echo(printable(piece.text), nl=bool(piece.result), color=True)
+    assert piece.result
+    click.echo(model.summary(piece.result, model.options()), err=True)
+    return piece.result
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Skip the chat template.")
+@shared.json_flag
+@shared.flags(settings.SETTINGS)
+def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
+    """Stream one answer to PROMPT, or to standard input."""
+    if prompt is None:
+        if sys.stdin.isatty():
+            click.echo("Type a prompt, then Ctrl-D.", err=True)
+        prompt = decode(sys.stdin.buffer.read(), "Standard input")
+        prompt = prompt if raw else prompt.strip()
+    if not (prompt if raw else prompt.strip()):
+        raise OptionError("The prompt is empty. Give it as an argument or on standard input.")
+    result = answer(shared.load(given), prompt, raw, show=not as_json)
+    if as_json:
+        logprobs = (
+            {"logprobs": [entry._asdict() for entry in result.logprobs]} if result.logprobs else {}
+        )
+        reply = {
+            "text": result.text,
+            "tokens": result.tokens,
+            "finish_reason": result.finish_reason,
+        }
+        print_json({**reply, "stats": result.stats.to_dict(), **logprobs})

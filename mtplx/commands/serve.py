@@ -1,0 +1,47 @@
+from typing import Any
+
+import click
+
+from mtplx import settings
+from mtplx.commands import shared
+from mtplx.types import OptionError
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), show_default=True)
+@click.option("--api-key", envvar="MTPLX_API_KEY", help="Require this key. [$MTPLX_API_KEY]")
+@click.option("--no-auth", is_flag=True, help="Listen beyond loopback without a key.")
+@click.option("--allowed-host", "hosts", multiple=True, help="A name that clients call us by.")
+@click.option("--allowed-origin", "origins", multiple=True, help="A web page that may call us.")
+@click.option("--parallel", default=4, type=click.IntRange(1, 64), help="Replies at once (4).")
+@click.option(
+    "--max-queue", default=32, type=click.IntRange(0), help="Requests that may wait (32)."
+)
+@shared.flags(settings.SETTINGS)
+def serve(
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_auth: bool,
+    hosts: tuple[str, ...],
+    origins: tuple[str, ...],
+    parallel: int,
+    max_queue: int,
+    **given: Any,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs."""
+    from mtplx.server import run
+    from mtplx.server.guards import Access, is_loopback
+    from mtplx.server.service import Service
+
+    if api_key is not None and not api_key.strip():
+        raise OptionError("--api-key is empty. Give a key, or leave the option out.")
+    if not (api_key or no_auth or is_loopback(host)):
+        raise OptionError(
+            f"Anyone who can reach {host} could use this server. Add --api-key, or --no-auth."
+        )
+    listener = run.bind(host, port)
+    service = Service(shared.load(given), parallel, max_queue)
+    access = Access(api_key, (host, *hosts), tuple(origin.rstrip("/") for origin in origins))
+    run.serve(service, access, listener)

@@ -1,0 +1,57 @@
+"""Split a reply into reasoning, text and tool calls as it streams."""
+
+import functools
+from collections.abc import Sequence
+
+from mtplx.engine.rules import thinking_after
+from mtplx.models.tokenizer import Tokenizer
+from mtplx.replies.dialects import JSON_CALLS, Schemas, dialect_of
+from mtplx.replies.reader import Event, Reader, Trimmed, Waiting
+from mtplx.types import Message
+
+
+class ReplyParser:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], schemas: Schemas) -> None:
+        """Calls are looked for only when there are tools."""
+        self._reader, self._schemas = Reader(), schemas
+        self._dialect = dialect_of(tokenizer.template) or JSON_CALLS
+        self._opener, self._closer = tokenizer.wrapped.think_start, tokenizer.wrapped.think_end
+        self._parser = self._parse(thinking_after(prompt, tokenizer).open)
+
+    def feed(self, text: str, last: bool = False) -> list[Event]:
+        reader = self._reader
+        reader.buffer += text
+        reader.ended = last
+        next(self._parser, None)
+        events, reader.events = reader.events, []
+        return events
+
+    def _parse(self, thinking: bool) -> Waiting[None]:
+        reader = self._reader
+        calls = [self._dialect.opener] if self._schemas else []
+        if self._opener and not thinking:
+            space = yield from reader.space()
+            if not (thinking := (yield from reader.take(self._opener))):
+                reader.buffer = space + reader.buffer
+        if thinking:
+            yield from reader.space()
+            # Models sometimes start a call without closing their thoughts.
+            marker = yield from reader.stream(Trimmed(reader, "reasoning"), self._closer, *calls)
+            reader.buffer = (marker if marker in calls else "") + reader.buffer
+            yield from reader.space()
+        if not calls:
+            yield from reader.stream(functools.partial(reader.emit, "text"))
+            return
+        while (yield from reader.stream(text := Trimmed(reader, "text"), *calls)):
+            yield from self._dialect.parse(reader, self._schemas)
+            yield from reader.space()
+        reader.emit("text", text.held)
+
+
+def whole_reply(tokenizer: Tokenizer, prompt: Sequence[int], text: str) -> Message:
+    """A finished reply as the message to put in the history."""
+    events = ReplyParser(tokenizer, prompt, {}).feed(text, last=True)
+    reasoning, content = (
+        "".join(e.text for e in events if e.kind == k) for k in ("reasoning", "text")
+    )
+    return {"role": "assistant", "content": content, "reasoning_content": reasoning}

@@ -1,0 +1,227 @@
+"""Anthropic's messages."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import pydantic
+
+from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
+from mtplx.server.protocol import (
+    Block,
+    Exchange,
+    Failure,
+    Json,
+    frame,
+    new_id,
+    schema_grammar,
+    validated,
+)
+from mtplx.stats import Result
+from mtplx.types import Message, OptionError
+
+ERROR_TYPES = {
+    401: "authentication_error", 403: "permission_error", 404: "not_found_error",
+    413: "request_too_large", 429: "rate_limit_error", 500: "api_error",
+}  # fmt: skip
+# Thinking budgets below these sizes; larger ones mean high effort.
+EFFORTS = ((4096, "low"), (32768, "medium"))
+SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+
+
+class Part(pydantic.BaseModel, extra="allow"):
+    type: str
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: Any = None
+
+
+class Turn(pydantic.BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Part]
+
+
+class ToolEntry(pydantic.BaseModel):
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None  # hosted tools have none
+
+
+class Choice(pydantic.BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+
+
+class Thinking(pydantic.BaseModel):
+    type: str
+    budget_tokens: int | None = None
+
+
+class OutputConfig(pydantic.BaseModel):
+    effort: str | None = None
+    format: Json | None = None
+
+
+class Body(pydantic.BaseModel):
+    messages: list[Turn] = pydantic.Field(min_length=1)
+    system: str | list[Any] | None = None
+    tools: list[ToolEntry] | None = None
+    tool_choice: Choice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Json | None = None
+
+
+def _messages(turn: Turn) -> Iterable[Message]:
+    if isinstance(turn.content, str):
+        yield {"role": turn.role, "content": turn.content}
+        return
+    message: Message = {"role": turn.role}
+    shown = []
+    for part in turn.content:
+        if part.type == "tool_result":
+            yield {
+                "role": "tool",
+                "tool_call_id": part.tool_use_id,
+                "content": text_of(part.content),
+            }
+        elif part.type == "tool_use":
+            message.setdefault("tool_calls", []).append(tool_call(part.id, part.name, part.input))
+        elif part.type == "thinking":
+            message["reasoning_content"] = message.get("reasoning_content", "") + part.thinking
+        elif part.type != "redacted_thinking":
+            shown.append(part.model_dump())
+    if shown or turn.role == "assistant":
+        yield {**message, "content": text_of(shown)}
+
+
+def _effort(body: Body) -> str | None:
+    """In this protocol a model thinks only when it is asked to."""
+    stated = body.output_config.effort if body.output_config else None
+    if body.thinking is None or body.thinking.type == "disabled":
+        return stated if stated and body.thinking is None else "none"
+    if stated or (budget := body.thinking.budget_tokens) is None:
+        return stated
+    return next((effort for below, effort in EFFORTS if budget < below), "high")
+
+
+class Messages(Exchange):
+    def read(self, body: Json) -> None:
+        request, self.id = validated(Body, body), new_id("msg_")
+        choice = request.tool_choice or Choice()
+        tools = [
+            Tool(t.name, t.description or "", t.input_schema)
+            for t in request.tools or ()
+            if t.input_schema is not None
+        ]
+        hosted = {entry.name for entry in request.tools or ()} - {tool.name for tool in tools}
+        wanted = {"any": [tool.name for tool in tools], "tool": [choice.name]}.get(choice.type, [])
+        system = [{"role": "system", "content": text_of(request.system)}] if request.system else []
+        self.prompt = Conversation(
+            messages=system + [message for turn in request.messages for message in _messages(turn)],
+            tools=tools,
+            must_call=[name for name in wanted if name not in hosted],
+            may_call=choice.type != "none",
+            effort=_effort(request),
+        )
+        self.limit_tokens(body.get("max_tokens"))
+        self.overrides["stop"] = body.get("stop_sequences")
+        if request.thinking and request.thinking.budget_tokens is not None:
+            self.overrides["reasoning_budget"] = request.thinking.budget_tokens
+        if (
+            wanted_format := (request.output_config and request.output_config.format)
+            or request.output_format
+        ):
+            if "schema" not in wanted_format:
+                raise OptionError("The output format needs a schema.")
+            self.overrides["json_schema"] = schema_grammar(wanted_format["schema"])
+
+    @staticmethod
+    def _event(kind: str, **fields: Any) -> str:
+        return frame({"type": kind, **fields}, named=True)
+
+    def _message(self, **fields: Any) -> Json:
+        usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
+        return {
+            **{"id": self.id, "type": "message", "role": "assistant", "model": self.model},
+            **{"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage, **fields},
+        }
+
+    @staticmethod
+    def _content(block: Block, done: bool = True) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE * done}
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        try:
+            given = json.loads(block.text)
+        except (ValueError, RecursionError):  # not begun yet, or cut short
+            given = {}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": given}
+
+    def _delta(self, kind: str, **fields: str) -> str:
+        return self._event(
+            "content_block_delta", index=len(self.blocks) - 1, delta={"type": kind, **fields}
+        )
+
+    def opening(self) -> Iterable[str]:
+        yield self._event("message_start", message=self._message())
+
+    def keep_alive(self) -> str:
+        return self._event("ping")
+
+    def open_block(self, block: Block) -> Iterable[str]:
+        yield self._event(
+            "content_block_start",
+            index=len(self.blocks) - 1,
+            content_block=self._content(block, done=False),
+        )
+
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        if block.kind == "call":
+            yield self._delta("input_json_delta", partial_json=text)
+        elif block.kind == "text":
+            yield self._delta("text_delta", text=text)
+        else:
+            yield self._delta("thinking_delta", thinking=text)
+
+    def close_block(self, block: Block) -> Iterable[str]:
+        if block.kind == "reasoning":
+            yield self._delta("signature_delta", signature=SIGNATURE)
+        yield self._event("content_block_stop", index=len(self.blocks) - 1)
+
+    def closing(self, result: Result) -> Iterable[str]:
+        message = self.whole(result)
+        ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+        yield self._event("message_delta", delta=ending, usage=message["usage"])
+        yield self._event("message_stop")
+
+    def whole(self, result: Result) -> Json:
+        stats = result.stats
+        reason = "stop_sequence" if result.stop_string else "tool_use" if self.calls else "end_turn"
+        return self._message(
+            content=[self._content(block) for block in self.blocks],
+            stop_reason="max_tokens" if result.finish_reason == "length" else reason,
+            stop_sequence=result.stop_string,
+            usage={
+                "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+                "cache_read_input_tokens": stats.cached_tokens,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": stats.generated_tokens,
+            },
+        )
+
+    @staticmethod
+    def error(failure: Failure) -> Json:
+        message = failure.message
+        if failure.overflow:  # Claude Code matches these words, and then compacts its history
+            tokens, window = failure.overflow
+            message = f"prompt is too long: {tokens} tokens > {window - 1} maximum"
+        kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def streamed_error(self, failure: Failure) -> Iterable[str]:
+        yield frame(self.error(failure), named=True)

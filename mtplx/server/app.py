@@ -1,0 +1,182 @@
+"""The routes."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mtplx.server.anthropic import Messages
+from mtplx.server.guards import Access, parse_body, read_body
+from mtplx.server.openai import ChatCompletions, Completions
+from mtplx.server.protocol import Exchange, Failure, Json
+from mtplx.server.responses import Responses
+from mtplx.server.service import Prepared, Reply, Service, failure_of
+
+log = logging.getLogger(__name__)
+
+PROTOCOLS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
+PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
+def _refuse(path: str, failure: Failure) -> Response:
+    protocol = Messages if path.startswith("/v1/messages") else Completions
+    return _json(
+        protocol.error(failure),
+        failure.status,
+        {"Retry-After": "2"} if failure.status == 429 else None,
+    )
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, check: Callable[[str, Headers], Failure | None]) -> None:
+        self._app, self._check = app, check
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = scope["type"] == "http" and self._check(scope["path"], Headers(scope=scope))
+        await (_refuse(scope["path"], failure) if failure else self._app)(scope, receive, send)
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    # The last added runs first. A browser's preflight has no key, so CORS answers before that.
+    app.add_middleware(Guard, check=access.check_key)
+    app.add_middleware(
+        CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+    )
+    app.add_middleware(Guard, check=lambda path, headers: access.check_sender(headers))
+    for path, protocol in PROTOCOLS.items():
+        app.post(path)(_route(service, protocol, _generate))
+    app.post("/v1/messages/count_tokens")(_route(service, Messages, _count))
+    _add_information(app, service)
+
+    @app.exception_handler(HTTPException)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path[:100]}."
+        message += f" POST to {', '.join(PROTOCOLS)}."
+        return _refuse(request.url.path, Failure(error.status_code, message))
+
+    return app
+
+
+Action = Callable[[Service, Exchange, Request], Awaitable[Response]]
+
+
+def _route(
+    service: Service, protocol: type[Exchange], action: Action
+) -> Callable[[Request], Awaitable[Response]]:
+    def read(data: bytes) -> Exchange:
+        return protocol(parse_body(data), service.model.name, service.tokenizer)
+
+    async def handle(request: Request) -> Response:
+        exchange = None
+        try:
+            exchange = await asyncio.to_thread(read, await read_body(request))
+            return await action(service, exchange, request)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as error:
+            failure = failure_of(error)
+            if failure.status == 500:
+                log.exception("A request failed")
+        service.metrics.requests[str(failure.status)] += 1
+        if failure.overflow and exchange and exchange.stream and exchange.streams_overflow:
+            frames = [*exchange.opening(), *exchange.streamed_error(failure)]
+            return Response("".join(frames), media_type="text/event-stream")
+        return _refuse(request.url.path, failure)
+
+    return handle
+
+
+async def _generate(service: Service, exchange: Exchange, request: Request) -> Response:
+    async def disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    prepared: Prepared = await asyncio.to_thread(service.prepare, exchange)
+    reply = Reply(service, exchange, prepared, disconnect)
+    if exchange.stream:
+        return StreamingResponse(
+            reply.frames(), media_type="text/event-stream", headers=STREAM_HEADERS
+        )
+    async for _ in reply.frames():
+        pass
+    if reply.failure:
+        return _refuse(request.url.path, reply.failure)
+    assert prepared.sequence.result
+    return _json(exchange.whole(prepared.sequence.result))
+
+
+async def _count(service: Service, exchange: Exchange, request: Request) -> Response:
+    tokens, _ = await asyncio.to_thread(service.encode, exchange, refuse_early=False)
+    return _json({"input_tokens": len(tokens)})
+
+
+def _add_information(app: FastAPI, service: Service) -> None:
+    model, metrics = service.model, service.metrics
+    speculation, window = model.options().speculation, model.engine.context_window
+    health = {
+        "status": "ok",
+        "model": model.name,
+        "generation_mode": speculation.mode,
+        "depth": speculation.depth,
+        "backend": model.loaded.backend.name,
+        "tuned": model.profile is not None,
+    }
+    entry: Json = {"id": model.name, "object": "model", "created": 0, "owned_by": "mtplx"}
+    entry |= dict.fromkeys(("context_length", "context_window", "max_model_len"), window)
+    entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z"}
+    page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+
+    @app.get("/health")
+    async def get_health() -> Any:
+        return health
+
+    @app.get("/v1/models")
+    async def list_models() -> Any:
+        return {"object": "list", "data": [entry], "has_more": False}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Any:
+        return entry
+
+    @app.get("/metrics")
+    async def get_metrics() -> Response:
+        return Response(metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/stats")
+    async def get_stats() -> Any:
+        totals = {"total": metrics.total.to_dict(), "last": metrics.last.to_dict()}
+        return {
+            **health,
+            **totals,
+            **metrics.gauges(),
+            "profile": model.profile and model.profile.to_dict(),
+        }
+
+    @app.api_route("/", methods=["GET", "HEAD"])
+    async def get_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})

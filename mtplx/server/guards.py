@@ -1,0 +1,115 @@
+"""Who may ask, and how much."""
+
+import contextlib
+import hmac
+import ipaddress
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from mtplx.server.protocol import Failure, Json
+from mtplx.types import OptionError
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 64
+LOCAL_NAMES = ("localhost", "host.docker.internal")
+OPEN_PATHS = ("/", "/health")
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        self.failure = Failure(status, message)
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+def _host_name(header: str) -> str:
+    with contextlib.suppress(ValueError):
+        return urlsplit(f"//{header}").hostname or ""
+    return ""
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    hosts: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()
+
+    def check_sender(self, headers: Mapping[str, str]) -> Failure | None:
+        """Keep other sites' pages out, whether they call across origins or rebind a name to us."""
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if not self._knows(_host_name(host)):
+            return Failure(
+                403, f"The Host {host[:100]!r} is not allowed. Add it with --allowed-host."
+            )
+        ours = (None, f"http://{host}", f"https://{host}", *self.origins)
+        if origin not in ours and "*" not in self.origins:
+            return Failure(
+                403,
+                f"The Origin {str(origin)[:100]!r} is not allowed. Add it with --allowed-origin.",
+            )
+        return None
+
+    def _knows(self, name: str) -> bool:
+        with contextlib.suppress(ValueError):
+            return bool(ipaddress.ip_address(name))  # an address cannot be rebound
+        return name in (*LOCAL_NAMES, *map(_host_name, self.hosts)) or "*" in self.hosts
+
+    def check_key(self, path: str, headers: Mapping[str, str]) -> Failure | None:
+        if self.api_key is None or path in OPEN_PATHS:
+            return None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [
+            headers.get("x-api-key", ""),
+            bearer.strip() if scheme.lower() == "bearer" else "",
+        ]
+        matches = [
+            hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in offered
+        ]
+        return (
+            None
+            if any(matches)
+            else Failure(
+                401, "The API key is missing or wrong. Send it as a Bearer token or as x-api-key."
+            )
+        )
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def parse_body(data: bytes) -> Json:
+    too_deep = OptionError(f"The body nests deeper than the limit of {MAX_NESTING}.")
+    try:
+        body = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise OptionError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise OptionError("The body must be a JSON object.")
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        members = (
+            m for value in level for m in (value.values() if isinstance(value, dict) else value)
+        )
+        if not (level := [member for member in members if isinstance(member, dict | list)]):
+            return body
+    raise too_deep

@@ -1,0 +1,70 @@
+"""The server's totals, for Prometheus and for the page."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from mtplx.engine.scheduler import Scheduler
+from mtplx.stats import Stats
+
+COUNTERS = {
+    "prompt_tokens": "Tokens of prompt, cached ones included",
+    "cached_tokens": "Tokens of prompt taken from the prefix cache",
+    "generated_tokens": "Tokens generated",
+    "forwards": "Passes that produced tokens, counted for each sequence",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self.total, self.last = scheduler, Stats(), Stats()
+        self.requests: Counter[str] = Counter()  # by HTTP status, or "cancelled"
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        buckets = (0.1, 0.3, 1, 3, 10, 30, 100, 300)
+        self._first_token = Histogram(
+            "mtplx_first_token_seconds",
+            "Time to the first token",
+            buckets=buckets,
+            registry=self._registry,
+        )
+
+    def add(self, stats: Stats) -> None:
+        self.total, self.last = self.total + stats, stats
+        self._first_token.observe(stats.ttft_s)
+
+    def gauges(self) -> dict[str, float]:
+        return {
+            "requests_running": len(self._scheduler.running),
+            "requests_waiting": len(self._scheduler.waiting),
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        total = self.total
+        for name, meaning in COUNTERS.items():
+            yield CounterMetricFamily(f"mtplx_{name}", meaning, getattr(total, name))
+        yield CounterMetricFamily("mtplx_decode_seconds", "Time spent decoding", total.decode_s)
+        yield _labelled("requests", "outcome", self.requests)
+        yield _labelled(
+            "drafted_tokens", "source", {s: t.drafted for s, t in total.by_source.items()}
+        )
+        yield _labelled(
+            "accepted_tokens", "source", {s: t.accepted for s, t in total.by_source.items()}
+        )
+        for name, value in self.gauges().items():
+            yield GaugeMetricFamily(f"mtplx_{name}", name.replace("_", " ").capitalize(), value)
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+def _labelled(name: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(
+        f"mtplx_{name}", f"{name.replace('_', ' ').capitalize()} by {label}", labels=[label]
+    )
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

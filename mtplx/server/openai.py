@@ -1,0 +1,317 @@
+"""OpenAI's chat completions and completions."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import pydantic
+
+from mtplx.replies.reader import Event
+from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
+from mtplx.server.protocol import (
+    Block,
+    Exchange,
+    Failure,
+    Json,
+    frame,
+    new_id,
+    schema_grammar,
+    timings,
+    validated,
+)
+from mtplx.stats import Logprob, Piece, Result
+from mtplx.types import Grammar, Message, OptionError
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
+ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
+
+def error_body(failure: Failure) -> Json:
+    message, code = failure.message, ERROR_CODES.get(failure.status)
+    if failure.overflow:  # clients match these words, and then compact their history
+        code = "context_length_exceeded"
+        message = (
+            "This model's maximum context length is {1} tokens. However, your messages resulted in "
+            "{0} tokens, so the input exceeds the context window. "
+            "Please reduce the length of the messages."
+        ).format(*failure.overflow)
+    kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def format_grammar(kind: str, schema: Any) -> Grammar | None:
+    if kind == "json_schema" and schema is None:
+        raise OptionError("The response format json_schema needs a schema.")
+    return (
+        None if kind == "text" else schema_grammar({"type": "object"} if schema is None else schema)
+    )
+
+
+def choose_tools(conversation: Conversation, choice: str | Json | None) -> None:
+    """`tool_choice`, as chat completions or responses spell it."""
+    names = [tool.name for tool in conversation.tools]
+    if isinstance(choice, dict):
+        detail = choice.get(str(choice.get("type")))
+        detail = detail if isinstance(detail, dict) else choice
+        if "name" in detail:
+            names, choice = [str(detail["name"])], "required"
+        else:
+            choice = str(detail.get("mode", "auto"))
+    if choice not in (None, "auto", "none", "required"):
+        raise OptionError("tool_choice must be auto, none, required or a named tool.")
+    if choice == "required" and not names:
+        raise OptionError("tool_choice is required, but there are no tools.")
+    conversation.may_call = choice != "none"
+    conversation.must_call = names if choice == "required" else []
+
+
+class Function(pydantic.BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    arguments: str | Json | None = None
+
+    def tool(self) -> Tool:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        return Tool(self.name, self.description or "", parameters)
+
+
+class FunctionHolder(pydantic.BaseModel):
+    id: str | None = None
+    function: Function | None = None
+
+
+class ChatMessage(pydantic.BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Any] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[FunctionHolder] | None = None
+    tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        message: Message = {
+            "role": self.role.replace("function", "tool"),
+            "content": text_of(self.content),
+        }
+        if reasoning := self.reasoning_content or self.reasoning:
+            message["reasoning_content"] = reasoning
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        calls = [(call.id or "", call.function) for call in self.tool_calls or () if call.function]
+        if calls:
+            message["tool_calls"] = [tool_call(id_, f.name, f.arguments) for id_, f in calls]
+        return message
+
+
+class ResponseFormat(pydantic.BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Json | None = None
+    bare_schema: Json | None = pydantic.Field(None, alias="schema")
+
+
+class CompletionBody(pydantic.BaseModel):
+    n: Literal[1] | None = None
+    stream_options: Json | None = None
+    response_format: ResponseFormat | None = None
+    return_drafts: bool | None = None
+
+
+class ChatBody(pydantic.BaseModel):
+    messages: list[ChatMessage] = pydantic.Field(min_length=1)
+    tools: list[FunctionHolder] | None = None
+    tool_choice: str | Json | None = None
+    reasoning_effort: str | None = None
+    logprobs: bool | None = None
+
+
+class Completions(Exchange):
+    prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
+    error = staticmethod(error_body)
+
+    def read(self, body: Json) -> None:
+        self.id, self.shared = new_id(self.prefix), validated(CompletionBody, body)
+        self.limit_tokens(body.get("max_completion_tokens"), body.get("max_tokens"))
+        if wanted := self.shared.response_format:
+            schema = (wanted.json_schema or {}).get("schema", wanted.bare_schema)
+            self.overrides["json_schema"] = (
+                format_grammar(wanted.type, schema) or self.overrides["json_schema"]
+            )
+        self.read_prompt(body)
+
+    def read_prompt(self, body: Json) -> None:
+        prompt = body.get("prompt")
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+            prompt = prompt[0]
+        if not (
+            isinstance(prompt, str)
+            or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
+        ):
+            raise OptionError("prompt must be one string or one list of token ids.")
+        if body.get("echo") or body.get("suffix"):
+            raise OptionError("echo and suffix are not supported.")
+        self.prompt, self.overrides["logprobs"] = prompt, body.get("logprobs")
+
+    def envelope(self, choice: Json | None, whole: bool = False) -> Json:
+        choices = (
+            []
+            if choice is None
+            else [{"index": 0, "logprobs": None, "finish_reason": None, **choice}]
+        )
+        kind = self.whole_kind if whole else self.chunk_kind
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+    def nothing(self) -> Json:
+        return {"text": ""}
+
+    def opening(self) -> Iterable[str]:
+        return ()
+
+    def keep_alive(self) -> str:
+        return frame(self.envelope(self.nothing()))
+
+    def relay(self, events: list[Event], piece: Piece) -> Iterable[str]:
+        yield from super().relay(events, piece)
+        if piece.logprobs:
+            yield frame(
+                self.envelope({**self.nothing(), "logprobs": self.logprobs(piece.logprobs)})
+            )
+        if self.shared.return_drafts and piece.tokens:
+            cut = piece.drafted_length
+            drafts = {
+                "drafted": piece.text[:cut],
+                "verified": piece.text[cut:],
+                "tokens": len(piece.tokens),
+            }
+            yield frame({**self.envelope(self.nothing()), "drafts": drafts})
+
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        yield frame(self.envelope({"text": text}))
+
+    def spell(self, token: int) -> str:
+        return self.tokenizer.decode([token])
+
+    def logprobs(self, entries: Sequence[Logprob]) -> Json:
+        return {
+            "tokens": [self.spell(entry.token) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{self.spell(token): value for token, value in e.top} for e in entries],
+        }
+
+    def finish_reason(self, result: Result) -> str:
+        return (
+            "tool_calls" if self.calls and result.finish_reason == "stop" else result.finish_reason
+        )
+
+    def accounts(self, result: Result) -> Json:
+        stats = result.stats
+        usage = {
+            "prompt_tokens": stats.prompt_tokens,
+            "completion_tokens": stats.generated_tokens,
+            "total_tokens": stats.prompt_tokens + stats.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+        }
+        return {"usage": usage, "timings": timings(stats)}
+
+    def closing(self, result: Result) -> Iterable[str]:
+        last = self.envelope({**self.nothing(), "finish_reason": self.finish_reason(result)})
+        if (self.shared.stream_options or {}).get("include_usage"):
+            yield frame(last)
+            yield frame(self.envelope(None) | self.accounts(result))
+        else:
+            yield frame(last | {"timings": timings(result.stats)})
+        yield "data: [DONE]\n\n"
+
+    def answer(self) -> Json:
+        return {"text": self.joined("text")}
+
+    def whole(self, result: Result) -> Json:
+        logprobs = self.logprobs(result.logprobs) if result.logprobs else None
+        choice = {
+            **self.answer(),
+            "logprobs": logprobs,
+            "finish_reason": self.finish_reason(result),
+        }
+        return self.envelope(choice, whole=True) | self.accounts(result)
+
+    def streamed_error(self, failure: Failure) -> Iterable[str]:
+        return frame(error_body(failure)), "data: [DONE]\n\n"
+
+
+class ChatCompletions(Completions):
+    prefix, chunk_kind, whole_kind = "chatcmpl-", "chat.completion.chunk", "chat.completion"
+
+    def read_prompt(self, body: Json) -> None:
+        chat = validated(ChatBody, body)
+        self.prompt = Conversation(
+            messages=[message.message() for message in chat.messages],
+            tools=[holder.function.tool() for holder in chat.tools or () if holder.function],
+            effort=chat.reasoning_effort,
+        )
+        choose_tools(self.prompt, chat.tool_choice)
+        self.overrides["logprobs"] = (body.get("top_logprobs") or 0) if chat.logprobs else None
+
+    def nothing(self) -> Json:
+        return {"delta": {}}
+
+    def delta(self, **fields: Any) -> str:
+        return frame(self.envelope({"delta": fields}))
+
+    def opening(self) -> Iterable[str]:
+        yield self.delta(role="assistant", content="")
+
+    @staticmethod
+    def call(block: Block) -> Json:
+        function = {"name": block.name, "arguments": block.text}
+        return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+    def open_block(self, block: Block) -> Iterable[str]:
+        if block.kind == "call":
+            yield self.delta(tool_calls=[{"index": len(self.calls) - 1, **self.call(block)}])
+
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        if block.kind == "call":
+            yield self.delta(
+                tool_calls=[{"index": len(self.calls) - 1, "function": {"arguments": text}}]
+            )
+        else:
+            yield self.delta(**{"content" if block.kind == "text" else "reasoning_content": text})
+
+    def logprobs(self, entries: Sequence[Logprob]) -> Json:
+        def scored(token: int, logprob: float) -> Json:
+            text = self.spell(token)
+            return {
+                "token": text,
+                "logprob": logprob,
+                "bytes": None if "\ufffd" in text else list(text.encode()),
+            }
+
+        content = [
+            {
+                **scored(entry.token, entry.logprob),
+                "top_logprobs": [scored(*other) for other in entry.top],
+            }
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def answer(self) -> Json:
+        message: Json = {"role": "assistant", "content": self.joined("text"), "refusal": None}
+        if reasoning := self.joined("reasoning"):
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message |= {
+                "content": message["content"] or None,
+                "tool_calls": list(map(self.call, self.calls)),
+            }
+        return {"message": message}

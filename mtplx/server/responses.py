@@ -1,0 +1,267 @@
+"""OpenAI's responses, without stored state: each request brings its whole conversation."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import pydantic
+
+from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
+from mtplx.server.openai import Function, choose_tools, error_body, format_grammar
+from mtplx.server.protocol import Block, Exchange, Failure, Json, frame, new_id, timings, validated
+from mtplx.stats import Result
+from mtplx.types import Message, OptionError
+
+# A custom tool takes free text. Models know only functions, so it becomes one with this argument.
+CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
+
+
+class Item(pydantic.BaseModel):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: str | list[Any] | None = None
+    summary: list[Any] | None = None
+    call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    input: Any = None
+    output: Any = None
+
+
+class ToolEntry(Function):
+    type: str
+    name: str = ""
+    format: Json | None = None
+    tools: list["ToolEntry"] | None = None  # of a namespace
+
+
+class Format(pydantic.BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json | None = pydantic.Field(None, alias="schema")
+
+
+class Text(pydantic.BaseModel):
+    format: Format | None = None
+
+
+class Reasoning(pydantic.BaseModel):
+    effort: str | None = None
+
+
+class Body(pydantic.BaseModel):
+    input: list[Item]
+    instructions: str | None = None
+    tools: list[ToolEntry] | None = None
+    tool_choice: str | Json | None = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+
+
+def _qualified(namespace: str | None, name: str | None) -> str:
+    return ".".join(filter(None, [namespace, name]))
+
+
+def _messages(items: list[Item]) -> list[Message]:
+    """Reasoning, text and calls that follow one another make one assistant message."""
+    messages: list[Message] = []
+
+    def assistant(fresh: bool = False) -> Message:
+        if fresh or not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        if item.type == "message" and item.role == "assistant":
+            assistant()["content"] += text_of(item.content)
+        elif item.type == "message":
+            messages.append({"role": item.role, "content": text_of(item.content)})
+        elif item.type == "reasoning":
+            assistant(fresh=True)["reasoning_content"] = text_of(item.content or item.summary)
+        elif item.type in ("function_call", "custom_tool_call"):
+            given = item.arguments if item.type == "function_call" else {"input": item.input}
+            call = tool_call(item.call_id or "", _qualified(item.namespace, item.name), given)
+            assistant().setdefault("tool_calls", []).append(call)
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            messages.append(
+                {"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)}
+            )
+        elif item.type == "item_reference":
+            raise OptionError(
+                "Items are not stored here. Send them whole, with store set to false."
+            )
+    return messages
+
+
+class Responses(Exchange):
+    streams_overflow = True  # Codex compacts only on a response.failed event
+    error = staticmethod(error_body)
+
+    def read(self, body: Json) -> None:
+        if body.get("previous_response_id") or body.get("conversation"):
+            raise OptionError(
+                "Responses are not stored here. Send the whole conversation as input."
+            )
+        if isinstance(body.get("input"), str):
+            body = {**body, "input": [{"content": body["input"]}]}
+        request = validated(Body, body)
+        self.id, self._numbers = new_id("resp_"), itertools.count()
+        self._echo = {
+            "tools": body.get("tools") or [],
+            "tool_choice": request.tool_choice or "auto",
+        }
+        self._entries: dict[str, tuple[str | None, ToolEntry]] = {}
+        system = (
+            [{"role": "system", "content": request.instructions}] if request.instructions else []
+        )
+        self.prompt = Conversation(
+            messages=system + _messages(request.input),
+            tools=list(self._tools(request.tools or [], None)),
+            effort=request.reasoning.effort if request.reasoning else None,
+        )
+        choose_tools(self.prompt, request.tool_choice)
+        self.limit_tokens(body.get("max_output_tokens"))
+        if request.text and (wanted := request.text.format):
+            self.overrides["json_schema"] = format_grammar(wanted.type, wanted.json_schema)
+
+    def _tools(self, entries: list[ToolEntry], namespace: str | None) -> Iterable[Tool]:
+        """Hosted tools, such as web search, are skipped."""
+        for entry in entries:
+            if entry.type == "namespace":
+                yield from self._tools(entry.tools or [], entry.name)
+            elif entry.type in ("function", "custom") and entry.name:
+                tool = entry.tool()._replace(name=_qualified(namespace, entry.name))
+                self._entries[tool.name] = namespace, entry
+                if entry.type == "custom":
+                    grammar = (entry.format or {}).get("definition")
+                    follows = (
+                        f"\nThe text in `input` follows this grammar:\n{grammar}" if grammar else ""
+                    )
+                    tool = Tool(tool.name, tool.description + follows, CUSTOM_PARAMETERS)
+                yield tool
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return frame(
+            {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields},
+            named=True,
+        )
+
+    def _response(self, status: str, **fields: Any) -> Json:
+        return {
+            **{
+                "id": self.id,
+                "object": "response",
+                "created_at": self.created,
+                "model": self.model,
+            },
+            **{"status": status, "output": [], "error": None, "incomplete_details": None},
+            **{"parallel_tool_calls": True, "store": False, **self._echo, **fields},
+        }
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._entries and self._entries[block.name][1].type == "custom"
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "summary_text", "text": block.text}
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+    def _item(self, block: Block, done: bool = True) -> Json:
+        item: Json = {"id": f"item_{block.id}", "status": "completed" if done else "in_progress"}
+        parts = [self._part(block)] if done else []
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": parts}
+        if block.kind == "text":
+            return {**item, "type": "message", "role": "assistant", "content": parts}
+        item |= {"call_id": f"call_{block.id}", "name": block.name}
+        namespace, entry = self._entries.get(block.name, (None, None))
+        if namespace and entry:
+            item |= {"namespace": namespace, "name": entry.name}
+        if not self._is_custom(block):
+            return {**item, "type": "function_call", "arguments": block.text}
+        text = block.text
+        with contextlib.suppress(ValueError, StopIteration, RecursionError):
+            given = json.loads(text)
+            text = str(given["input"] if "input" in given else next(iter(given.values())))
+        return {**item, "type": "custom_tool_call", "input": text}
+
+    def _place(self, block: Block) -> Json:
+        index = {"reasoning": {"summary_index": 0}, "text": {"content_index": 0}, "call": {}}[
+            block.kind
+        ]
+        return {"item_id": f"item_{block.id}", "output_index": len(self.blocks) - 1, **index}
+
+    def opening(self) -> Iterable[str]:
+        yield self._event("created", response=self._response("in_progress"))
+        yield self.keep_alive()
+
+    def keep_alive(self) -> str:
+        return self._event("in_progress", response=self._response("in_progress"))
+
+    def open_block(self, block: Block) -> Iterable[str]:
+        yield self._event(
+            "output_item.added",
+            output_index=len(self.blocks) - 1,
+            item=self._item(block, done=False),
+        )
+        if block.kind != "call":
+            part = "content_part" if block.kind == "text" else "reasoning_summary_part"
+            yield self._event(f"{part}.added", **self._place(block), part=self._part(block))
+
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        place = self._place(block)
+        if block.kind == "text":
+            yield self._event("output_text.delta", **place, delta=text, logprobs=[])
+        elif block.kind == "reasoning":
+            yield self._event("reasoning_summary_text.delta", **place, delta=text)
+        elif not self._is_custom(block):
+            yield self._event("function_call_arguments.delta", **place, delta=text)
+
+    def close_block(self, block: Block) -> Iterable[str]:
+        place, item = self._place(block), self._item(block)
+        if block.kind == "text":
+            yield self._event("output_text.done", **place, text=block.text, logprobs=[])
+            yield self._event("content_part.done", **place, part=self._part(block))
+        elif block.kind == "reasoning":
+            yield self._event("reasoning_summary_text.done", **place, text=block.text)
+            yield self._event("reasoning_summary_part.done", **place, part=self._part(block))
+        elif self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        else:
+            yield self._event(
+                "function_call_arguments.done", **place, name=item["name"], arguments=block.text
+            )
+        yield self._event("output_item.done", output_index=place["output_index"], item=item)
+
+    def closing(self, result: Result) -> Iterable[str]:
+        response = self.whole(result)
+        yield self._event(response["status"], response=response)
+
+    def whole(self, result: Result) -> Json:
+        stats, cut = result.stats, result.finish_reason == "length"
+        usage = {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": stats.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
+            "total_tokens": stats.prompt_tokens + stats.generated_tokens,
+        }
+        return self._response(
+            "incomplete" if cut else "completed",
+            output=[self._item(block) for block in self.blocks],
+            incomplete_details={"reason": "max_output_tokens"} if cut else None,
+            usage=usage,
+            timings=timings(stats),
+        )
+
+    def streamed_error(self, failure: Failure) -> Iterable[str]:
+        error = error_body(failure)["error"]
+        detail = {"code": error["code"] or "server_error", "message": error["message"]}
+        yield self._event("failed", response=self._response("failed", error=detail))

@@ -1,0 +1,54 @@
+"""Listen, serve, and drain on a signal."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from mtplx.server.app import create_app
+from mtplx.server.guards import Access
+from mtplx.server.service import Service
+from mtplx.types import OptionError
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 60
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OptionError(
+            f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port."
+        ) from error
+    return listener
+
+
+def serve(service: Service, access: Access, listener: socket.socket) -> None:
+    host, port = listener.getsockname()[:2]
+    config = uvicorn.Config(
+        create_app(service, access),
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn raises the signal again after draining, which would end us before the engine stops.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    listener.listen()
+    address = f"[{host}]" if ":" in host else host
+    speculation = service.model.options().speculation
+    log.info("Serving %s (%s) at http://%s:%d", service.model.name, speculation, address, port)
+    try:
+        server.run([listener])
+    finally:
+        service.scheduler.stop()

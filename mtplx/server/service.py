@@ -1,0 +1,140 @@
+"""From a protocol's request to the scheduler, and from pieces back to its frames."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from mtplx import settings
+from mtplx.engine.scheduler import Job, Scheduler
+from mtplx.engine.sequence import Sequence
+from mtplx.model import Model
+from mtplx.replies import ReplyParser
+from mtplx.replies.reader import Event
+from mtplx.server.conversation import Conversation, Rendered, render
+from mtplx.server.guards import Refusal
+from mtplx.server.metrics import Metrics
+from mtplx.server.protocol import SPECULATIVE_KEYS, Exchange, Failure
+from mtplx.stats import Piece
+from mtplx.types import BusyError, ContextError, MtplxError
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 5.0
+_WIRE_NAMES = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, Refusal):
+        return error.failure
+    if isinstance(error, ContextError):
+        return Failure(400, str(error), (error.tokens, error.window))
+    if isinstance(error, MtplxError):
+        return Failure(429 if isinstance(error, BusyError) else 400, str(error))
+    return Failure(500, f"The server failed ({type(error).__name__}). Its log has the details.")
+
+
+class Prepared(NamedTuple):
+    sequence: Sequence
+    parser: ReplyParser | None  # None for a raw prompt
+    forced: str
+
+
+class Service:
+    def __init__(self, model: Model, parallel: int, queue_limit: int) -> None:
+        self.model, self.tokenizer = model, model.loaded.tokenizer
+        self.scheduler = Scheduler(model.engine, parallel, queue_limit)
+        self.metrics = Metrics(self.scheduler)
+
+    def encode(self, exchange: Exchange, refuse_early: bool = True) -> tuple[list[int], Rendered]:
+        prompt, window = exchange.prompt, self.model.engine.context_window * refuse_early
+        if isinstance(prompt, Conversation):
+            rendered = render(prompt, self.tokenizer)
+            return self.tokenizer.encode(rendered.text, False, window), rendered
+        tokens = self.tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt
+        return tokens, Rendered("", "", None)
+
+    def prepare(self, exchange: Exchange) -> Prepared:
+        """Everything that can refuse a request. It runs off the event loop."""
+        given = settings.parse(
+            exchange.overrides, settings.GENERATION, lambda n: _WIRE_NAMES.get(n, n)
+        )
+        tokens, rendered = self.encode(exchange)
+        exchange.prompt_tokens = len(tokens)
+        if rendered.forced:
+            given.pop("grammar", None)
+            given["json_schema"] = rendered.grammar
+        sequence = self.model.engine.start(tokens, self.model.options(**given))
+        if not isinstance(chat := exchange.prompt, Conversation):
+            return Prepared(sequence, None, "")
+        schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
+        return Prepared(sequence, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
+
+
+class Reply:
+    """A job in the scheduler, which a disconnect cancels whether or not it is being read."""
+
+    def __init__(
+        self,
+        service: Service,
+        exchange: Exchange,
+        prepared: Prepared,
+        disconnect: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._service, self._exchange, self._prepared = service, exchange, prepared
+        self._arrivals: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self.failure: Failure | None = None
+        self._job = Job(prepared.sequence, self._deliver)
+        service.scheduler.submit(self._job)
+        self._watch = asyncio.ensure_future(disconnect())
+        self._watch.add_done_callback(lambda _: self._leave())
+
+    def _deliver(self, arrival: Piece | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
+
+    def _leave(self) -> None:
+        self._job.cancelled = True
+        self._arrivals.put_nowait(None)
+        sequence, metrics = self._job.sequence, self._service.metrics
+        if sequence.result:
+            metrics.add(sequence.stats)
+            log.info("%s", self._service.model.summary(sequence.result, sequence.options))
+        status = failure_of(sequence.error).status if sequence.error else 200
+        metrics.requests[str(status) if sequence.ended else "cancelled"] += 1
+
+    async def frames(self) -> AsyncIterator[str]:
+        exchange, (_, parser, unparsed) = self._exchange, self._prepared
+        try:
+            yield "".join(exchange.opening())
+            deadline = self._loop.time() + KEEP_ALIVE_SECONDS
+            while True:
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        arrival = await self._arrivals.get()
+                except TimeoutError:
+                    arrival, text = Piece(), exchange.keep_alive()
+                else:
+                    if not isinstance(arrival, Piece):
+                        self.failure = (
+                            failure_of(arrival) if arrival else Failure(499, "Cancelled.")
+                        )
+                        yield "".join(exchange.streamed_error(self.failure))
+                        return
+                    fresh, unparsed = unparsed + arrival.text, ""
+                    events = (
+                        parser.feed(fresh, bool(arrival.result))
+                        if parser
+                        else [Event("text", fresh)]
+                    )
+                    text = "".join(exchange.relay([e for e in events if e.text], arrival))
+                if arrival.result:
+                    yield text + "".join(exchange.closing(arrival.result))
+                    return
+                if text:
+                    yield text
+                    deadline = self._loop.time() + KEEP_ALIVE_SECONDS
+        finally:
+            self._watch.cancel()
