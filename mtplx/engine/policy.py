@@ -208,7 +208,7 @@ class Policy:
                 latest = accepted, outcome.from_head, outcome.steps
                 means = zip(self._head_means, latest, strict=True)
                 self._head_means = [mean + rate * (value - mean) for mean, value in means]
-                if accepted:
+                if 1 + accepted > self.costs.of(1 + outcome.from_head, outcome.steps):
                     self._probe.reset()
         if outcomes and seconds is not None:
             rows = sum(1 + outcome.verified for outcome in outcomes)

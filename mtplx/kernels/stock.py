@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import sampling
 from mtplx.kernels.interface import Layer, Projection
@@ -37,6 +38,8 @@ class StockBackend:
             return {"group_size": size, "bits": bits_for(path, bits)} if bits and size else False
 
         nn.quantize(module, class_predicate=choose)
+        if not self.on_gpu and any(type(child) is SwitchLinear for child in module.modules()):
+            module.set_dtype(mx.float32)  # the only type that MLX's CPU has expert matmuls for
         # One at a time, so that the float weights are never all in memory together.
         # Private arrays too: one left lazy could be used only on this thread.
         for _, array in tree_flatten(module.state):

@@ -47,11 +47,10 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
     if not is_hub_id(name):
         raise ModelError(f"{name} does not exist, and is not a Hub id (owner/name).")
     with _explained(name):
+        hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
         entries = hub.HfApi().list_repo_tree(name, recursive=True)
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
-        wanted = list(
-            path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)
-        )
+        wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]
         weights = sum(sizes[path] for path in wanted if path.endswith(".safetensors"))
         if not weights:
             raise ModelError(f"{name} has no safetensors weights. Choose an MLX or original model.")

@@ -6,10 +6,11 @@ from mlx_lm.models import qwen3_5
 
 from mtplx.kernels import Backend
 from mtplx.models.attention import attention_layer
-from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
 from mtplx.models.families.base import Family
 from mtplx.models.head import Head, QwenHead
 from mtplx.models.target import Target
+from mtplx.models.weights import Weights
 
 
 def head_args(args: Any) -> Any:
@@ -38,6 +39,18 @@ class Llama(Family):
         return super().covers(config) and "sliding_attention" not in (
             config.get("layer_types") or ()
         )
+
+    def classes(self, config: Config) -> tuple[Any, Any]:
+        stock: Any
+        stock, args = super().classes(config)
+
+        class Trunk(stock):
+            def sanitize(self, weights: Weights) -> Any:
+                return super().sanitize(
+                    {n: w for n, w in weights.items() if not HEAD_PREFIX.match(n)}
+                )
+
+        return Trunk, args
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         for block in model.layers:  # only some of mlx-lm's attention classes keep it

@@ -1,0 +1,85 @@
+import functools
+import os
+
+import pytest
+
+import mtplx
+from mtplx.settings import SETTINGS
+from tests import tiny
+
+# Tiny models gain nothing from threads, and the tests themselves run in parallel.
+os.environ.setdefault("MTPLX_THREADS", "1")
+for variable in (*(s.variable for s in SETTINGS.values()), "MTPLX_KERNELS", "MTPLX_API_KEY"):
+    os.environ.pop(variable or "", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_user_config(tmp_path_factory):
+    os.environ["MTPLX_CONFIG"] = str(tmp_path_factory.mktemp("none") / "config.toml")
+
+
+@pytest.fixture(autouse=True)
+def steady_costs(monkeypatch):
+    """No test may depend on the clock, so live control keeps to its default costs."""
+    monkeypatch.setattr("mtplx.engine.costs.Costs.observe", lambda *arguments: None)
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    path = tmp_path / "config" / "config.toml"
+    path.parent.mkdir()
+    monkeypatch.setenv("MTPLX_CONFIG", str(path))
+    return path
+
+
+def load_stock(folder, **options):
+    """As a Mac loads it: stock MLX operations, and a GPU's bursts of drafts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MTPLX_KERNELS", "off")
+        model = mtplx.load(folder, **options)
+    model.loaded.backend.on_gpu = True
+    model.engine = model.new_engine()
+    return model
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Folders whose heads are often right and often wrong. Tests must not change them."""
+    import mlx.core as mx
+
+    @functools.cache
+    def make(family, dtype):
+        folder = tmp_path_factory.mktemp(family)
+        return tiny.write(folder, family, getattr(mx, dtype), agreeable=True)
+
+    return lambda family="llama", dtype="float32": make(family, dtype)
+
+
+@pytest.fixture(scope="session")
+def llama(checkpoint):
+    return mtplx.load(checkpoint("llama"))
+
+
+@pytest.fixture(scope="session", params=["kernels", "mac"])
+def model(request, checkpoint, llama):
+    """The engine's tests run on our kernels, and on a hybrid Qwen in bfloat16 as a Mac would."""
+    return llama if request.param == "kernels" else load_stock(checkpoint("qwen3_5", "bfloat16"))
+
+
+@pytest.fixture(scope="session")
+def real():
+    return mtplx.load("smollm2-135m")
+
+
+@pytest.fixture
+def cli(config):
+    from click.testing import CliRunner
+
+    from mtplx.cli import main
+
+    def invoke(*arguments, input=None, code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), input, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
+
+    return invoke

@@ -1,0 +1,72 @@
+// Checks the operations that differ by instruction set against scalar arithmetic.
+#include <cstdio>
+#include <random>
+
+#include "attention.h"
+#include "matmul.h"
+
+using namespace mtplx;
+
+static std::vector<float> noise(size_t size) {
+  static std::mt19937 generator(0);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(size);
+  for (float& value : values) value = normal(generator);
+  return values;
+}
+
+static void expect(bool sound, const char* what) {
+  if (!sound) std::printf("%s is wrong\n", what), std::exit(1);
+}
+
+static void check_matmul(int bits, int rows) {
+  const int outputs = 37, inputs = 192;
+  Matrix matrix(outputs, inputs, bits, 64);
+  matrix.quantize(noise(outputs * inputs).data());
+  std::vector<float> x = noise(rows * inputs), all(rows * outputs), alone(outputs), weights(inputs);
+  Activations activations;
+  activations.set(x.data(), rows, inputs);
+  matmul(matrix, activations, all.data());
+  for (int row = 0; row < rows; row++) {
+    activations.set(&x[row * inputs], 1, inputs);
+    matmul(matrix, activations, alone.data());
+    for (int output = 0; output < outputs; output++) {
+      matrix.dequantize(output, weights.data());
+      double exact = 0;
+      for (int i = 0; i < inputs; i++) exact += double(weights[i]) * x[row * inputs + i];
+      expect(std::fabs(alone[output] - exact) < 5e-3, "matmul");
+      expect(alone[output] == all[row * outputs + output], "row independence");
+    }
+  }
+}
+
+static void check_attention() {
+  const int dim = 32, length = 41;
+  std::vector<Half> pages(ceil_div(length, kPage) * 2 * kPage * dim);
+  std::vector<float> keys = noise(length * dim), values = noise(length * dim), q = noise(dim), out(2 * dim);
+  HeadCache cache(pages.data(), 0, 1, dim);
+  for (int at = 0; at < length; at++) cache.write(at, &keys[at * dim], &values[at * dim]);
+  for (float& value : q) value *= 0.2f;
+  Query queries[] = {{q.data(), &out[0], 5}, {q.data(), &out[dim], length}};
+  attend<2>(cache, queries);
+  for (const Query& query : queries) {
+    for (int d = 0; d < dim; d++) {
+      double total = 0, mixed = 0;
+      for (int at = 0; at < query.visible; at++) {
+        double score = 0;
+        for (int i = 0; i < dim; i++) score += q[i] * keys[at * dim + i];
+        total += std::exp(score), mixed += std::exp(score) * values[at * dim + d];
+      }
+      expect(std::fabs(query.out[d] - mixed / total) < 2e-3, "attention");
+    }
+  }
+}
+
+int main() {
+  pool().grow(2);
+  for (int bits : {4, 8}) {
+    for (int rows : {1, 2, 3, 4, 5, 13, 67}) check_matmul(bits, rows);
+  }
+  check_attention();
+  std::puts(kInstructionSet);
+}

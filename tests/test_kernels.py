@@ -1,0 +1,188 @@
+"""The C++ kernels against MLX's own operations."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx_lm.models import llama, qwen3_5
+
+from mtplx import kernels
+from mtplx.kernels import sampling
+from mtplx.kernels.cpu import build
+from mtplx.kernels.cpu.backend import CpuBackend
+from mtplx.kernels.interface import Span
+from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.models.attention import AttentionLayer
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
+
+# Of the largest output: activations are rounded to 16 bits, and the cache to half precision.
+MATMUL_TOLERANCE, LAYER_TOLERANCE = 2e-4, 2e-3
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return CpuBackend(build.load())
+
+
+def close(ours, theirs, tolerance):
+    return mx.abs(ours - theirs).max() <= tolerance * mx.abs(theirs).max()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
+    random = np.random.RandomState(seed)
+    bits, group = int(random.choice([4, 8])), int(random.choice([32, 64, 128]))
+    rows, outputs = int(random.choice([1, 2, 3, 5, 7, 17, 61, 130])), random.randint(1, 90)
+    x = mx.array(random.randn(rows, group * random.randint(1, 6)), mx.float32)
+    weight = mx.array(random.randn(outputs, x.shape[1]) * 0.05).astype(
+        [mx.bfloat16, mx.float16][seed % 2]
+    )
+    codes, scales, biases = mx.quantize(weight, group, bits)
+    matrix = backend.library.repack(codes, scales, biases, bits, group)
+    exact = mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
+    ours = matrix.multiply(x)
+    assert close(ours, x @ exact.T, MATMUL_TOLERANCE)
+    assert close(matrix.lookup(mx.arange(outputs)), exact, 1e-6)
+    assert mx.array_equal(ours, mx.concatenate([matrix.multiply(row[None]) for row in x]))
+    assert mx.array_equal(matrix.gather([outputs - 1, 0]).multiply(x), ours[:, [outputs - 1, 0]])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantizing_errs_by_half_a_step(backend, bits):
+    weight = mx.random.normal((40, 128), key=mx.random.key(0))
+    weight[3] = 0
+    ours = backend.library.quantize(weight, bits, 64).lookup(mx.arange(40))
+    groups = weight.reshape(-1, 64)
+    step = (groups.max(1) - groups.min(1)) / (2**bits - 1)
+    assert mx.all(mx.abs(ours - weight).reshape(-1, 64).max(1) <= 0.65 * step)
+
+
+def test_wrong_shapes_are_refused(backend):
+    matrix = backend.library.quantize(mx.ones((4, 64)), 8, 64)
+    with pytest.raises(ValueError, match="width"):
+        matrix.multiply(mx.ones((1, 32)))
+    with pytest.raises(ValueError, match="out of range"):
+        matrix.gather([4])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
+    mx.random.seed(seed)
+    gated, (heads, kv_heads, dim) = seed % 2, [(4, 2, 32), (9, 3, 64), (2, 2, 16)][seed % 3]
+    size = {"hidden_size": 96, "intermediate_size": 160, "head_dim": dim, "rms_norm_eps": 1e-5}
+    size |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    if gated:
+        block = qwen3_5.DecoderLayer(qwen3_5.TextModelArgs(**size, full_attention_interval=1), 0)
+    else:
+        block = llama.TransformerBlock(
+            llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1)
+        )
+    block.apply(
+        lambda w: (w * 2 if w.ndim == 2 else mx.random.uniform(0.5, 1.5, w.shape)).astype(
+            mx.bfloat16
+        )
+    )
+    nn.quantize(block, 32, [8, 4][seed // 3])
+    block.set_dtype(mx.float32)
+    x = mx.random.normal((150, 96))
+
+    def run(layer, cuts):
+        cache = layer.new_cache()
+        return mx.concatenate([layer(part, [Span(cache, len(part))]) for part in mx.split(x, cuts)])
+
+    stock = run(AttentionLayer(block, gated=bool(gated)), [70])
+    mx.eval(stock)
+    backend.prepare(block, None)
+    fused = backend.fuse(block)
+    whole = run(fused, 1)
+    assert close(whole, stock, LAYER_TOLERANCE)
+    assert mx.array_equal(whole, run(fused, 150))
+    assert mx.array_equal(whole, run(fused, [3, 4, 15, 17, 34, 140]))
+    filled, other = fused.new_cache(), fused.new_cache()
+    fused.fill(x[:100], [Span(filled, 100)])
+    shared = fused(mx.concatenate([x[:7], x[100:104]]), [Span(other, 7), Span(filled, 4)])
+    assert mx.array_equal(shared, mx.concatenate([whole[:7], whole[100:104]]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 20, 1, 0),
+        (0.8, 0, 0.9, 0),
+        (1.5, 50, 0.8, 0.05),
+        (1, 0, 0, 0),
+    ],
+)
+@pytest.mark.parametrize("size", [7, 1003])
+def test_sampler_matches_plain_mlx(backend, settings, size):
+    logits = mx.random.normal((40, size), key=mx.random.key(size)) * 2
+    logits[::2, 3] = -mx.inf
+    draws = [Draw(*settings, noise_key(1, row)) for row in range(40)]
+    for ids in (None, mx.arange(size) * 3):
+        ours, theirs = backend.sample(logits, draws, ids), sampling.sample(logits, draws, ids)
+        assert ours[0].tolist() == theirs[0].tolist()
+        assert mx.allclose(ours[1], theirs[1], atol=1e-5)
+    assert mx.allclose(
+        backend.distribution(logits, draws), sampling.distribution(logits, draws), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("form", ["native", "portable", "neon"])
+def test_each_instruction_set_on_two_threads(tmp_path, form):
+    """kernel_check.cpp needs no MLX, so that it can run under emulation and the sanitizer."""
+    compiler, runner = ["g++", "-O1"], []
+    if form == "native":
+        compiler += ["-march=native", "-fsanitize=address"]
+    elif form == "portable":
+        compiler += ["-DMTPLX_PORTABLE"]
+    elif platform.machine() != "aarch64":
+        compiler, runner = ["aarch64-linux-gnu-g++", "-O1", "-static"], ["qemu-aarch64"]
+    if not all(map(shutil.which, [compiler[0], *runner])):
+        pytest.skip(f"needs {compiler[0]} {' '.join(runner)}")
+    source, program = Path(__file__).with_name("kernel_check.cpp"), tmp_path / "check"
+    flags = [flag for flag in build.FLAGS if flag != "-O3"]
+    subprocess.run(
+        [*compiler, *flags, "-pthread", f"-I{build.SOURCES}", source, "-o", program], check=True
+    )
+    done = subprocess.run(
+        [*runner, program],
+        capture_output=True,
+        text=True,
+        env={"ASAN_OPTIONS": "detect_leaks=0", "PATH": "/usr/bin"},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert form == "native" or done.stdout.strip() == form
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_on_stock(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    kernels._cpu_backend.cache_clear()
+    try:
+        assert [kernels.select_backend().name for _ in range(2)] == ["mlx", "mlx"]
+    finally:
+        kernels._cpu_backend.cache_clear()
+    assert caplog.text.count("Install one") == 1
+
+
+def test_a_damaged_library_is_built_again(backend, tmp_path, monkeypatch):
+    sound, built = Path(backend.library.__file__), []
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "_compile", lambda flags, to: built.append(shutil.copy(sound, to)))
+    monkeypatch.setattr(build.importlib.util, "module_from_spec", lambda spec: backend.library)
+    for _ in range(2):
+        build.load()
+    (library,) = tmp_path.glob("kernels/*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    build.load()
+    assert len(built) == 2
+    assert library.read_bytes() == sound.read_bytes()
