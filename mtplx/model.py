@@ -1,8 +1,10 @@
 """A loaded model with its settings: the Python API, and what every command works through."""
 
+import gc
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -10,14 +12,18 @@ import mlx.core as mx
 
 from mtplx import settings
 from mtplx.config import Setup, read_config
+from mtplx.engine.budget import plan_budget
+from mtplx.engine.disk import DiskStore
 from mtplx.engine.engine import Engine
 from mtplx.engine.policy import Policy
+from mtplx.engine.prefix_cache import PrefixCache
 from mtplx.kernels import select_backend
 from mtplx.machine import GIB, this_machine
 from mtplx.models import hub, loader
 from mtplx.models.packs import default_pack, find_pack
+from mtplx.models.target import Target
 from mtplx.options import resolve
-from mtplx.paths import config_file
+from mtplx.paths import cache_folder, config_file
 from mtplx.stats import Piece, Result
 from mtplx.types import Message, ModelError, OptionError, Options
 
@@ -52,8 +58,7 @@ class Plan:
             must_fit,
         )
         longest = self.located.context_window
-        self.context_window: int = values.get("context_window", longest)
-        if self.context_window > longest:
+        if values.get("context_window", longest) > longest:
             raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
 
 
@@ -67,8 +72,12 @@ class Model:
         backend = select_backend()
         if plan.values.get("wire_memory") and plan.machine.metal:
             mx.set_wired_limit(plan.machine.usable_memory)
-        kv_bits = int(plan.values.get("kv_bits", 0)) or None
+        self._kv_bits = kv_bits = int(plan.values.get("kv_bits", 0)) or None
         self.loaded = loader.load(plan.located, backend, kv_bits)
+        self.budget = plan_budget(self.loaded, plan.machine, plan.values.get("memory_budget"))
+        self.context_window = self.budget.context_window(
+            plan.located.context_window, plan.values.get("context_window")
+        )
         self.setup = Setup(
             model=self.name,
             chip=plan.machine.chip,
@@ -81,12 +90,48 @@ class Model:
         )
         self.profile = plan.config.profile_for(self.setup)
         self.engine = self.new_engine()
+        if self.loaded.target.new_cache().resumable:
+            self.engine.prefixes = PrefixCache(self.budget, self.loaded.tokenizer)
         self._lock = threading.Lock()
 
     def new_engine(self) -> Engine:
         """An engine over the same weights that has learnt nothing from earlier rounds."""
         policy = Policy(self.profile.cost_shares if self.profile else None)
-        return Engine(self.loaded, self.plan.context_window, policy)
+        return Engine(self.loaded, self.context_window, policy)
+
+    def cache_on_disk(self, capacity: int) -> None:
+        """Back the prefix cache with up to `capacity` bytes of files."""
+        setup, folder = self.setup, cache_folder() / "prefixes"
+        made_by = (
+            setup.revision,
+            setup.head,
+            setup.quantization,
+            self.loaded.backend.name,
+            setup.mlx,
+        )
+        try:
+            if self.engine.prefixes:
+                self.engine.prefixes.attach(
+                    DiskStore(folder, repr((*made_by, version("mtplx"))), capacity)
+                )
+        except OSError as error:
+            log.warning("Prompts will not be cached on disk: %s", error)
+
+    def unload(self) -> None:
+        """Free the weights and cached prefixes. Requests can still be prepared; see `reload`."""
+        self.loaded = replace(self.loaded, target=Target(None, []), head=None)
+        self.engine.use(self.loaded)
+        if self.engine.prefixes:
+            self.engine.prefixes.shrink(0)
+        gc.collect()
+        self.loaded.backend.release_memory()
+
+    def reload(self) -> None:
+        loaded = loader.load(self.located, self.loaded.backend, self._kv_bits)
+        self.loaded = replace(loaded, tokenizer=self.loaded.tokenizer)
+        self.engine.use(self.loaded)
+        if self.engine.prefixes:
+            self.engine.prefixes.shrink(self.budget.caches)
 
     def advice(self) -> str | None:
         """What the user should know about the drafts that they will get."""
@@ -112,10 +157,10 @@ class Model:
         """Text is a user's message unless `raw`; a list holds messages or token ids."""
         items: Any = prompt
         if isinstance(prompt, str) and raw:
-            return self.loaded.tokenizer.encode(prompt, window=self.plan.context_window)
+            return self.loaded.tokenizer.encode(prompt, window=self.context_window)
         if not isinstance(prompt, str) and all(isinstance(item, int) for item in items):
             return list(items)
-        return self.loaded.tokenizer.encode_chat(items, self.plan.context_window)
+        return self.loaded.tokenizer.encode_chat(items, self.context_window)
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **overrides: Any) -> Iterator[Piece]:
         """The reply, a round at a time. Read each stream on one thread."""

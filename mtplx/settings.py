@@ -31,6 +31,7 @@ LOADING = {
     "quantize": Setting(v.choice("8", "4", "none"), "8|4|none", "For weights not quantized yet."),
     "kv_bits": Setting(v.choice("8", "4"), "8|4", "Quantize the cache of full-attention layers."),
     "context_window": Setting(v.integer(2), "TOKENS", "Most tokens of prompt and reply together."),
+    "memory_budget": Setting(v.number(0.01), "GB", "Most memory for weights and all caches."),
     "wire_memory": Setting(v.switch, "", "On a Mac, keep the model from being paged out."),
     "trust_remote_code": Setting(v.switch, "", "Run Python code from the model's repository."),
 }

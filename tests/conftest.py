@@ -38,7 +38,7 @@ def load_stock(folder, **options):
         patch.setenv("MTPLX_KERNELS", "off")
         model = mtplx.load(folder, **options)
     model.loaded.backend.on_gpu = True
-    model.engine = model.new_engine()
+    model.engine.use(model.loaded)
     return model
 
 

@@ -2,6 +2,7 @@
 
 from mtplx.bench import sweeps
 from mtplx.bench.base import Harness
+from mtplx.bench.concurrency import concurrency
 from mtplx.bench.peers import peers
 
 _SPEED = ("tok_s", "speedup")
@@ -43,6 +44,21 @@ HARNESSES = {
         "context",
         "tok_s",
         series="depth",
+    ),
+    "concurrency": Harness(
+        concurrency,
+        (
+            "streams",
+            "drafter",
+            *_SPEED,
+            "over_plain",
+            "acceptance",
+            "tokens_per_forward",
+            "same_text",
+        ),
+        "streams",
+        "tok_s",
+        series="drafter",
     ),
     "peers": Harness(peers, ("side", *_SPEED), "side", "tok_s"),
 }

@@ -71,7 +71,7 @@ def sampling_sweep(bench: Bench) -> list[Row]:
 def context_sweep(bench: Bench) -> list[Row]:
     """One question after more and more source code."""
     model, options = bench.model, bench.options()
-    tokenizer, room = model.loaded.tokenizer, model.plan.context_window - (options.max_tokens or 0)
+    tokenizer, room = model.loaded.tokenizer, model.context_window - (options.max_tokens or 0)
     contexts = bench.sizes or [context for context in CONTEXTS if context <= room]
     if not contexts or max(contexts) > room:
         raise OptionError(f"With room for the reply, the context can be at most {room} tokens.")

@@ -15,7 +15,7 @@ from mtplx.commands import output, shared
     default="depth-sweep",
     metavar="NAME",
     help="depth-sweep (the default), drafter-sweep, p-min-sweep, length-sweep, "
-    "sampling-sweep, context-sweep or peers.",
+    "sampling-sweep, context-sweep, concurrency or peers.",
 )
 @click.option(
     "--depths",
@@ -27,7 +27,7 @@ from mtplx.commands import output, shared
     "--sizes",
     metavar="N,N",
     callback=shared.parsed_by(v.several(v.integer(1))),
-    help="Lengths or contexts to sweep.",
+    help="Lengths, contexts or streams to sweep.",
 )
 @click.option("--prompts", type=Path, metavar="FILE", help="Your own, as text or JSON Lines.")
 @click.option("--repeats", default=1, type=click.IntRange(1), help="Runs of each prompt.")

@@ -22,6 +22,7 @@ HEADINGS = {
 FORMATS = {
     "tok_s": "{:.1f}",
     "speedup": "{:.2f}x",
+    "over_plain": "{:.2f}x",
     "acceptance": "{:.0%}",
     "acceptance_by_depth": "{:.0%}",
     "tokens_per_forward": "{:.2f}",

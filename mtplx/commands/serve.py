@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from mtplx import settings
+from mtplx import values as v
 from mtplx.commands import shared
 from mtplx.types import OptionError
 
@@ -18,6 +19,19 @@ from mtplx.types import OptionError
 @click.option(
     "--max-queue", default=32, type=click.IntRange(0), help="Requests that may wait (32)."
 )
+@click.option(
+    "--idle-timeout",
+    metavar="SECONDS",
+    callback=shared.parsed_by(v.number(0)),
+    help="Unload the model when idle for this long.",
+)
+@click.option(
+    "--disk-cache",
+    metavar="GB|off",
+    default="10",
+    callback=shared.parsed_by(v.also("off", 0, v.number(0))),
+    help="Room on disk for cached prompts (10).",
+)
 @shared.flags(settings.SETTINGS)
 def serve(
     host: str,
@@ -28,6 +42,8 @@ def serve(
     origins: tuple[str, ...],
     parallel: int,
     max_queue: int,
+    idle_timeout: float | None,
+    disk_cache: float,
     **given: Any,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs."""
@@ -42,6 +58,9 @@ def serve(
             f"Anyone who can reach {host} could use this server. Add --api-key, or --no-auth."
         )
     listener = run.bind(host, port)
-    service = Service(shared.load(given), parallel, max_queue)
+    model = shared.load(given)
+    if disk_cache:
+        model.cache_on_disk(int(disk_cache * 1e9))
+    service = Service(model, parallel, max_queue, idle_timeout)
     access = Access(api_key, (host, *hosts), tuple(origin.rstrip("/") for origin in origins))
     run.serve(service, access, listener)

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from mtplx.engine.accept import accept
 from mtplx.engine.drafters import Combined, Drafter
+from mtplx.engine.drafters.head import HeadDrafter
 from mtplx.engine.policy import Limit, Outcome, Policy
+from mtplx.engine.prefix_cache import PrefixCache
 from mtplx.engine.sequence import NO_CACHE, Sequence, Verdict
 from mtplx.engine.verify import verify
 from mtplx.kernels.interface import to_list
+from mtplx.models.caches import ModelCache
 from mtplx.models.loader import Loaded
 from mtplx.stats import Piece, Result
 from mtplx.types import ContextError, OptionError, Options
@@ -18,12 +21,24 @@ SHARED_CHUNK_DIVISOR = 4  # smaller chunks while other replies are flowing
 
 
 class Engine:
-    def __init__(self, model: Loaded, context_window: int, policy: Policy | None = None) -> None:
-        self.model, self.context_window = model, context_window
+    def __init__(
+        self,
+        model: Loaded,
+        context_window: int,
+        policy: Policy | None = None,
+        prefixes: PrefixCache | None = None,
+    ) -> None:
+        self.context_window, self.prefixes = context_window, prefixes
         self.policy = policy or Policy()
-        self.drafter: Drafter = Combined(model)
         self.chunk = GPU_CHUNK if model.backend.on_gpu else CPU_CHUNK
-        self._taps = model.head.taps if model.head else ()
+        self.use(model)
+
+    def use(self, model: Loaded) -> None:
+        self.model, self._taps = model, model.head.taps if model.head else ()
+        self._head = (
+            HeadDrafter(model.head, model.backend, model.vocabulary_size) if model.head else None
+        )
+        self.drafter: Drafter = Combined(self._head)
 
     def reply_limit(self, prompt: list[int], options: Options) -> int:
         """The most tokens that the reply may have, or the reason that there can be none."""
@@ -44,21 +59,44 @@ class Engine:
         return self.round(sequences)[0]
 
     def round(self, sequences: list[Sequence]) -> tuple[list[Piece], list[Verdict]]:
-        for sequence in sequences:
-            if sequence.cache is NO_CACHE:
-                sequence.attach(self.model.target.new_cache())
+        prefilling = [sequence for sequence in sequences if not sequence.decoding]
+        for sequence in prefilling:
+            self._before_prefill(sequence)
         started = time.perf_counter()
         limits = self._plan(sequences)
         drafts = self.drafter.propose(sequences, limits)
         verified = verify(self.model.target, sequences, limits, drafts, self._taps)
         verdicts = accept(self.model.backend, sequences, drafts, verified)
-        prefilled = not all(sequence.decoding for sequence in sequences)
         pieces = list(map(Sequence.commit, sequences, verdicts))
         self.drafter.commit(sequences, verdicts)
         if any(sequence.options.speculation.sources for sequence in sequences):
-            seconds = None if prefilled else time.perf_counter() - started
+            seconds = None if prefilling else time.perf_counter() - started
             self.policy.observe([outcome(v) for v in verdicts if v.tokens], seconds)
         return pieces, verdicts
+
+    def _before_prefill(self, sequence: Sequence) -> None:
+        if sequence.cache is NO_CACHE:
+            sequence.attach(self.model.target.new_cache())
+            own = self._head.follow(sequence) if self._head else None
+            sequence.caches = ModelCache([sequence.cache, own] if own else [sequence.cache])
+            if self.prefixes and sequence.options.cache_prompt:
+                self.prefixes.resume(sequence)
+                if self._head:
+                    self._head.resume(sequence)
+        elif sequence.cached in sequence.pauses:
+            self.remember(sequence)
+
+    def remember(self, sequence: Sequence) -> None:
+        """Offer the prefix cache a sequence that has ended, or that has paused in its prompt."""
+        if (
+            self.prefixes
+            and sequence.options.cache_prompt
+            and sequence.cached
+            and not sequence.error
+        ):
+            if self._head:
+                self._head.catch_up(sequence)
+            self.prefixes.store(sequence)
 
     def _plan(self, sequences: list[Sequence]) -> list[Limit]:
         decoding = [sequence for sequence in sequences if sequence.decoding]
@@ -76,6 +114,7 @@ class Engine:
                 raise sequence.error
             if piece.tokens:
                 yield piece
+        self.remember(sequence)
 
     def generate(self, prompt: list[int], options: Options) -> Result:
         *_, last = self.stream(self.start(prompt, options))

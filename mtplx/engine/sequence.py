@@ -72,6 +72,8 @@ class Sequence:
         self.cache = NO_CACHE
         self.cached = 0  # how many of `tokens` the cache holds
         self.drafting: dict[str, Any] = {}  # each drafter's own state
+        self.caches = NO_CACHE  # the trunk's and the head's, for snapshots
+        self.pauses: list[int] = []  # where prefill stops for a snapshot, in order
 
     def attach(self, cache: ModelCache) -> None:
         """Done on the engine's thread. The clock starts here, after any wait in a queue."""
@@ -106,7 +108,8 @@ class Sequence:
 
     def next_feed(self, chunk: int) -> int:
         """How many prompt tokens the next pass takes."""
-        return min(chunk, self.pending)
+        ahead = (pause - self.cached for pause in self.pauses if pause > self.cached)
+        return min(chunk, next(ahead, self.pending))
 
     def draw(self, ahead: int) -> Draw:
         """How to sample the token `ahead` places after the next one."""

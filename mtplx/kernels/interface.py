@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import mlx.core as mx
 
 Projection = Callable[[mx.array], mx.array]
+Arrays = dict[str, mx.array]
 
 
 def to_list(array: mx.array) -> list[Any]:
@@ -24,6 +25,40 @@ class Cache(Protocol):
 
     def arrays(self) -> list[mx.array]:
         """What must be evaluated for the cache to be up to date."""
+
+    def footprint(self) -> "Footprint":
+        """Known once it has held a row."""
+
+    def snapshot(self, start: int) -> "Snapshot":
+        """Copies, which later rows will not disturb."""
+
+    def restore(self, runs: Sequence["Run"], state: Arrays) -> None:
+        """Fill an empty cache from runs that follow one another, and the state at their end."""
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    per_token: int = 0
+    fixed: int = 0  # a state or a window; with one, a cache resumes only where it was saved
+
+
+class Snapshot(NamedTuple):
+    entries: Arrays  # for the positions from its start on; later snapshots build on them
+    state: Arrays  # what holds at its end alone
+
+
+class Run(NamedTuple):
+    """A snapshot's entries, and how far they are used."""
+
+    start: int
+    stop: int
+    entries: Arrays
+
+
+def copy_of(array: mx.array) -> mx.array:
+    """A slice shares its whole buffer, and `mx.contiguous` may leave it so."""
+    return mx.concatenate([array, array[:0]])
 
 
 class Span(NamedTuple):

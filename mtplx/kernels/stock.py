@@ -46,6 +46,12 @@ class StockBackend:
             mx.eval(array)
         mx.clear_cache()
 
+    def memory_in_use(self) -> int:
+        return mx.get_active_memory()
+
+    def release_memory(self) -> None:
+        mx.clear_cache()
+
     def fuse(self, block: Any) -> Layer | None:
         """A faster equivalent of one of mlx-lm's attention blocks, where there is one."""
         return None

@@ -1,17 +1,28 @@
 """Attention caches on stock MLX operations, and the set of caches that one sequence holds."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import mlx.core as mx
 from mlx_lm.models.base import create_causal_mask, quantized_scaled_dot_product_attention
 
-from mtplx.kernels.interface import AppendOnlyCache, Cache
+from mtplx.kernels.interface import (
+    AppendOnlyCache,
+    Arrays,
+    Cache,
+    Footprint,
+    Run,
+    Snapshot,
+    copy_of,
+)
 
 GROWTH = 256  # positions
 
 
 class ModelCache:
     """Every layer's cache for one sequence."""
+
+    resumable = True  # whether snapshots can be taken
 
     def __init__(self, layers: Sequence[Cache]) -> None:
         self.layers = layers
@@ -26,6 +37,32 @@ class ModelCache:
 
     def arrays(self) -> list[mx.array]:
         return [array for layer in self.layers for array in layer.arrays()]
+
+    def footprint(self) -> Footprint:
+        return Footprint(*map(sum, zip(*(layer.footprint() for layer in self.layers), strict=True)))
+
+    def snapshot(self, start: int) -> Snapshot:
+        whole = Snapshot({}, {})
+        for index, layer in enumerate(self.layers):
+            for merged, own in zip(whole, layer.snapshot(start), strict=True):
+                merged |= {f"{index}.{name}": array for name, array in own.items()}
+        return whole
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        states, entries = _by_layer(state), [_by_layer(run.entries) for run in runs]
+        for index, layer in enumerate(self.layers):
+            own = [
+                run._replace(entries=each[index]) for run, each in zip(runs, entries, strict=True)
+            ]
+            layer.restore(own, states[index])
+
+
+def _by_layer(arrays: Arrays) -> dict[int, Arrays]:
+    layers: dict[int, Arrays] = defaultdict(dict)
+    for name, array in arrays.items():
+        index, _, inner = name.partition(".")
+        layers[int(index)][inner] = array
+    return layers
 
 
 class KeyValueCache(AppendOnlyCache):
@@ -59,10 +96,7 @@ class KeyValueCache(AppendOnlyCache):
         settled = self.offset if self._mark is None else self._mark
         first = max(self._first, settled - self.window) if self.window else 0
         held = self._since(first) or [part[:, :, :0] for part in parts]
-        self._buffers = [
-            mx.concatenate([x, mx.zeros((*x.shape[:2], room, x.shape[3]), x.dtype)], axis=2)
-            for x in held
-        ]
+        self._buffers = [mx.concatenate([x, _room(x, room)], axis=2) for x in held]
         self._first = first
 
     def _since(self, position: int) -> list[mx.array]:
@@ -90,6 +124,31 @@ class KeyValueCache(AppendOnlyCache):
 
     def arrays(self) -> list[mx.array]:
         return self._buffers
+
+    def footprint(self) -> Footprint:
+        row = sum(buffer.nbytes // buffer.shape[2] for buffer in self._buffers)
+        return Footprint(fixed=row * (self.window + GROWTH)) if self.window else Footprint(row)
+
+    def snapshot(self, start: int) -> Snapshot:
+        first = max(0, self.offset - self.window) if self.window else start
+        held = {str(index): copy_of(part) for index, part in enumerate(self._since(first))}
+        return Snapshot({}, held) if self.window else Snapshot(held, {})
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        self.offset = runs[-1].stop
+        self._buffers = [copy_of(part) for part in state.values()] or [
+            mx.concatenate(
+                [run.entries[name][:, :, : run.stop - run.start] for run in runs]
+                + [_room(part, GROWTH)],
+                axis=2,
+            )
+            for name, part in runs[-1].entries.items()
+        ]
+        self._first = self.offset - self._buffers[0].shape[2] if state else 0
+
+
+def _room(like: mx.array, positions: int) -> mx.array:
+    return mx.zeros((*like.shape[:2], positions, like.shape[3]), like.dtype)
 
 
 def _group_size(heads: mx.array) -> int:

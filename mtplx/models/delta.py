@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.gated_delta import gated_delta_update, normalize_qk
 
-from mtplx.kernels.interface import Span
+from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, Span
 from mtplx.models.attention import by_sequence
 
 
@@ -65,6 +65,16 @@ class DeltaCache:
 
     def arrays(self) -> list[mx.array]:
         return [array for array in (self._tail, self._state) if array is not None]
+
+    def footprint(self) -> Footprint:
+        """A verify pass holds the state before it as well as after."""
+        return Footprint(fixed=2 * sum(array.nbytes for array in self.arrays()))
+
+    def snapshot(self, start: int) -> Snapshot:
+        return Snapshot({}, dict(zip(("tail", "state"), self.arrays(), strict=True)))
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        self._tail, self._state = state["tail"], state["state"]
 
 
 class DeltaLayer:

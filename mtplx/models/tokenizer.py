@@ -1,5 +1,6 @@
 """Prompts to tokens and back, over mlx-lm's tokenizer."""
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,19 @@ class Tokenizer:
     @property
     def template(self) -> str:
         return str(self.wrapped.chat_template or "")
+
+    @functools.cached_property
+    def turn_token(self) -> int | None:
+        """The token that opens a message, or at least the assistant's."""
+        try:
+            turn = [{"role": "user", "content": "x"}]
+            closed = self.wrapped.apply_chat_template(turn, tokenize=False, **self._reasoning(None))
+            opening = self.encode(self.render(turn).removeprefix(closed), False)
+        except Exception:  # any template that cannot show us has no boundaries to offer
+            return None
+        return next(
+            (token for token in opening if token in self.wrapped.added_tokens_decoder), None
+        )
 
     def encode(self, text: str, special_tokens: bool = True, window: int = 0) -> list[int]:
         """Text that is far too long for `window` is refused from its beginning alone."""

@@ -1,12 +1,12 @@
 """Split a reply into reasoning, text and tool calls as it streams."""
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 
 from mtplx.engine.rules import thinking_after
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies.dialects import JSON_CALLS, Schemas, dialect_of
-from mtplx.replies.reader import Event, Reader, Trimmed, Waiting
+from mtplx.replies.reader import Event, Reader, Waiting
 from mtplx.types import Message
 
 
@@ -36,16 +36,18 @@ class ReplyParser:
         if thinking:
             yield from reader.space()
             # Models sometimes start a call without closing their thoughts.
-            marker = yield from reader.stream(Trimmed(reader, "reasoning"), self._closer, *calls)
-            reader.buffer = (marker if marker in calls else "") + reader.buffer
+            marker = yield from reader.stream(
+                partial(reader.emit_trimmed, "reasoning"), self._closer, *calls
+            )
+            reader.buffer, reader.held = (marker if marker in calls else "") + reader.buffer, ""
             yield from reader.space()
-        if not calls:
-            yield from reader.stream(functools.partial(reader.emit, "text"))
-            return
-        while (yield from reader.stream(text := Trimmed(reader, "text"), *calls)):
+        sink = partial(reader.emit_trimmed if calls else reader.emit, "text")
+        while (yield from reader.stream(sink, *calls)):
             yield from self._dialect.parse(reader, self._schemas)
-            yield from reader.space()
-        reader.emit("text", text.held)
+            if reader.last_kind != "text":
+                yield from reader.space()
+        trailing, reader.held = reader.held, ""
+        reader.emit("text", trailing)
 
 
 def whole_reply(tokenizer: Tokenizer, prompt: Sequence[int], text: str) -> Message:

@@ -20,10 +20,18 @@ class Reader:
     def __init__(self) -> None:
         self.buffer, self.ended = "", False
         self.events: list[Event] = []
+        self.held = ""  # white space that is sent only if more of its kind follows
+        self.last_kind = ""
 
     def emit(self, kind: str, text: str) -> None:
         if text:
-            self.events.append(Event(kind, text))
+            self.events.append(Event(kind, self.held + text if kind != "call" else text))
+            self.held, self.last_kind = "", kind
+
+    def emit_trimmed(self, kind: str, text: str) -> None:
+        solid = text.rstrip()
+        self.emit(kind, solid)
+        self.held += text[len(solid) :]
 
     def arguments(self, text: str) -> None:
         self.emit("arguments", text)
@@ -67,16 +75,3 @@ class Reader:
             if rest or self.ended:
                 return skipped
             yield
-
-
-class Trimmed:
-    """A sink that holds white space back until more text follows it."""
-
-    def __init__(self, reader: Reader, kind: str) -> None:
-        self._reader, self._kind, self.held = reader, kind, ""
-
-    def __call__(self, text: str) -> None:
-        if solid := text.rstrip():
-            self._reader.emit(self._kind, self.held + solid)
-            self.held = ""
-        self.held += text[len(solid) :]

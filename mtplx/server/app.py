@@ -173,7 +173,7 @@ def _add_information(app: FastAPI, service: Service) -> None:
         return {
             **health,
             **totals,
-            **metrics.gauges(),
+            **service.scheduler.gauges(),
             "profile": model.profile and model.profile.to_dict(),
         }
 

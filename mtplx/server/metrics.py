@@ -36,12 +36,6 @@ class Metrics(Collector):
         self.total, self.last = self.total + stats, stats
         self._first_token.observe(stats.ttft_s)
 
-    def gauges(self) -> dict[str, float]:
-        return {
-            "requests_running": len(self._scheduler.running),
-            "requests_waiting": len(self._scheduler.waiting),
-        }
-
     def collect(self) -> Iterator[Metric]:
         total = self.total
         for name, meaning in COUNTERS.items():
@@ -54,7 +48,7 @@ class Metrics(Collector):
         yield _labelled(
             "accepted_tokens", "source", {s: t.accepted for s, t in total.by_source.items()}
         )
-        for name, value in self.gauges().items():
+        for name, value in self._scheduler.gauges().items():
             yield GaugeMetricFamily(f"mtplx_{name}", name.replace("_", " ").capitalize(), value)
 
     def exposition(self) -> bytes:

@@ -47,6 +47,7 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
     listener.listen()
     address = f"[{host}]" if ":" in host else host
     speculation = service.model.options().speculation
+    log.info("%s Context window: %d tokens.", service.model.budget, service.model.context_window)
     log.info("Serving %s (%s) at http://%s:%d", service.model.name, speculation, address, port)
     try:
         server.run([listener])

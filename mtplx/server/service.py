@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from mtplx import settings
-from mtplx.engine.scheduler import Job, Scheduler
+from mtplx.engine.scheduler import Job, Rest, Scheduler
 from mtplx.engine.sequence import Sequence
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
@@ -42,9 +42,12 @@ class Prepared(NamedTuple):
 
 
 class Service:
-    def __init__(self, model: Model, parallel: int, queue_limit: int) -> None:
+    def __init__(
+        self, model: Model, parallel: int, queue_limit: int, idle_seconds: float | None = None
+    ) -> None:
         self.model, self.tokenizer = model, model.loaded.tokenizer
-        self.scheduler = Scheduler(model.engine, parallel, queue_limit)
+        rest = Rest(idle_seconds, model.unload, model.reload) if idle_seconds else None
+        self.scheduler = Scheduler(model.engine, model.budget, parallel, queue_limit, rest)
         self.metrics = Metrics(self.scheduler)
 
     def encode(self, exchange: Exchange, refuse_early: bool = True) -> tuple[list[int], Rendered]:

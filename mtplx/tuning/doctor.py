@@ -99,7 +99,7 @@ def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]])
         reread = replace(source, declared={**source.declared, "mtplx_mtp_norm_encoding": other})
         family = family_for(model.located.checkpoint.config)
         head = family.head(reread, loaded.target, loaded.backend, 8)
-        engine = Engine(replace(loaded, head=head), model.plan.context_window)
+        engine = Engine(replace(loaded, head=head), model.context_window)
         options = Options(speculation=replace(drafting, depth=1, p_min=0), max_tokens=REPLY_TOKENS)
         total = sum((engine.generate(prompt, options).stats for prompt in prompts[:2]), Stats())
         if total.acceptance >= LEAST_ACCEPTANCE:

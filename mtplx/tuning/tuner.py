@@ -112,7 +112,7 @@ class Tuner:
         options = replace(self._options, speculation=listening, max_tokens=None, ignore_eos=True)
         tables = [measure_costs(model.new_engine(), prompt, options, seconds)]
         affordable = int(seconds / (tables[0].by_rows[ROWS[-1]] / ROWS[-1]))
-        length = min(LONG_CONTEXT, affordable, model.plan.context_window - 64)
+        length = min(LONG_CONTEXT, affordable, model.context_window - 64)
         if length > 4 * len(prompt):
             padded = (prompt * (length // len(prompt) + 1))[-length:]
             tables.append(measure_costs(model.new_engine(), padded, options, seconds))

@@ -10,7 +10,6 @@ from mtplx.engine.drafters.head import HeadDrafter
 from mtplx.engine.drafters.ngram import Ngrams
 from mtplx.engine.policy import Limit
 from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
-from mtplx.models.loader import Loaded
 from mtplx.types import FORCED, NGRAM
 
 
@@ -34,8 +33,8 @@ LOOKUPS: dict[str, type[Lookup]] = {FORCED: ForcedSpans, NGRAM: Ngrams}
 
 
 class Combined:
-    def __init__(self, model: Loaded) -> None:
-        self.head = model.head and HeadDrafter(model.head, model.backend, model.vocabulary_size)
+    def __init__(self, head: HeadDrafter | None) -> None:
+        self.head = head
 
     def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]:
         drafts = list(map(_look_up, sequences, limits))

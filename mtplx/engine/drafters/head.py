@@ -75,27 +75,38 @@ class HeadDrafter:
         return drafts
 
     def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
-        head = self._head
         for sequence, verdict in zip(sequences, verdicts, strict=True):
-            if head.kind not in sequence.options.speculation.sources:
-                continue
-            state = sequence.drafting.get(head.kind)
-            if state is None:
-                start = sequence.cached - len(verdict.features.hidden)
-                state = HeadState(head.new_cache(sequence.cache), start + head.first_token, start)
-                sequence.drafting[head.kind] = state
-            state.backlog.append(
-                head.read(verdict.features.rows(0, sequence.cached - state.settled))
-            )
-            state.settled = sequence.cached
-            if not sequence.decoding or sequence.cached - state.seen > BACKLOG:
-                self.flush(sequence)
+            if state := sequence.drafting.get(self._head.kind):
+                kept = verdict.features.rows(0, sequence.cached - state.settled)
+                state.backlog.append(self._head.read(kept))
+                state.settled = sequence.cached
+                if not sequence.decoding:
+                    self.catch_up(sequence)
+                elif sequence.cached - state.seen > BACKLOG:
+                    self._fill(sequence, sequence.cached)  # a draft starts from the last row
 
-    def flush(self, sequence: Sequence) -> None:
-        """Cache all of the backlog but its last row, which a draft starts from."""
-        state = sequence.drafting.get(self._head.kind)
-        if state and sequence.cached > state.seen:
-            tokens, states, span = self._take(sequence, sequence.cached)
+    def follow(self, sequence: Sequence) -> Cache | None:
+        """Give a sequence a cache of the head's, if it uses the head."""
+        if self._head.kind not in sequence.options.speculation.sources:
+            return None
+        state = HeadState(self._head.new_cache(sequence.cache), self._head.first_token, 0)
+        sequence.drafting[self._head.kind] = state
+        return state.cache
+
+    def resume(self, sequence: Sequence) -> None:
+        """Both caches have been restored."""
+        if state := sequence.drafting.get(self._head.kind):
+            state.seen, state.settled = sequence.cached + self._head.first_token, sequence.cached
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Leave the head's cache as long as the trunk's. That takes only keys and values."""
+        if self._head.kind in sequence.drafting:
+            self._fill(sequence, sequence.cached + self._head.first_token)
+
+    def _fill(self, sequence: Sequence, end: int) -> None:
+        state = sequence.drafting[self._head.kind]
+        if end > state.seen:
+            tokens, states, span = self._take(sequence, end)
             self._head.fill(tokens, states, [span])
             mx.async_eval(state.cache.arrays(), state.backlog)
 

@@ -1,5 +1,7 @@
 """Replace a loaded model's matrices, and whole layers where it can, with the C++ kernels."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -75,6 +77,15 @@ class CpuBackend(StockBackend):
         leaf.clear()  # frees the original now, not when the whole model is done
         mx.clear_cache()
         return packed
+
+    def memory_in_use(self) -> int:
+        """The whole process, since MLX does not know of our matrices."""
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def release_memory(self) -> None:
+        super().release_memory()
+        with contextlib.suppress(AttributeError):  # only glibc has it, and only glibc needs it
+            ctypes.CDLL(None).malloc_trim(0)
 
     def fuse(self, block: Any) -> Layer | None:
         return FusedLayer(self.library, block) if FusedLayer.covers(block) else None

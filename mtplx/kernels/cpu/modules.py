@@ -7,7 +7,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplx.kernels.interface import AppendOnlyCache, Span
+from mtplx.kernels.interface import AppendOnlyCache, Arrays, Footprint, Run, Snapshot, Span, copy_of
+
+SPARE_PAGES = 8
 
 
 class PackedMatrix(nn.Module):
@@ -45,11 +47,33 @@ class PagedCache(AppendOnlyCache):
     def reserve(self, rows: int) -> mx.array:
         held, needed = self.pages.shape[0], -(-(self.offset + rows) // self._page)
         if needed > held:
-            self.pages = mx.pad(self.pages, [(0, needed - held + max(8, needed // 4)), (0, 0)])
+            self.pages = mx.pad(
+                self.pages, [(0, needed - held + max(SPARE_PAGES, needed // 4)), (0, 0)]
+            )
         return self.pages
 
     def arrays(self) -> list[mx.array]:
         return [self.pages]
+
+    def footprint(self) -> Footprint:
+        return Footprint(per_token=self.pages.shape[1] * self.pages.itemsize // self._page)
+
+    def snapshot(self, start: int) -> Snapshot:
+        return Snapshot(
+            {"pages": copy_of(self.pages[start // self._page : -(-self.offset // self._page)])}, {}
+        )
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        """A page that two runs share is whole in the later one."""
+        page, self.offset = self._page, runs[-1].stop
+        ends = [run.stop // page for run in runs[:-1]] + [-(-self.offset // page)]
+        parts = [
+            run.entries["pages"][: end - run.start // page]
+            for run, end in zip(runs, ends, strict=True)
+        ]
+        self.pages = mx.concatenate(
+            [*parts, mx.zeros((SPARE_PAGES, self.pages.shape[1]), mx.float16)]
+        )
 
 
 def _matrices(block: Any) -> list[Any]:

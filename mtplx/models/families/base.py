@@ -10,6 +10,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.utils import _get_classes
 
 from mtplx.kernels import Backend
+from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, copy_of
 from mtplx.models.caches import ModelCache
 from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
 from mtplx.models.head import Head
@@ -53,6 +54,7 @@ class OpaqueCache(ModelCache):
         super().__init__([])
         self._model, self._caches = model, make_prompt_cache(model)
         self._trims = all(type(cache) is KVCache for cache in self._caches)
+        self.resumable = self._trims
         self._saved: Any = None
         self._fed: list[mx.array] | None = None
 
@@ -81,6 +83,26 @@ class OpaqueCache(ModelCache):
     def arrays(self) -> list[mx.array]:
         states = tree_flatten([cache.state for cache in self._caches])
         return [value for _, value in states if isinstance(value, mx.array)]
+
+    def footprint(self) -> Footprint:
+        growing = [cache for cache in self._caches if type(cache) is KVCache]
+        row = sum(cache.nbytes // cache.keys.shape[2] for cache in growing)
+        return Footprint(row, sum(a.nbytes for a in self.arrays()) - sum(c.nbytes for c in growing))
+
+    def snapshot(self, start: int) -> Snapshot:
+        entries = {
+            f"{index}.{name}": copy_of(getattr(cache, name)[:, :, start : cache.offset])
+            for index, cache in enumerate(self._caches)
+            for name in ("keys", "values")
+        }
+        return Snapshot(entries, {})
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        def joined(name: str) -> mx.array:
+            return mx.concatenate([r.entries[name][:, :, : r.stop - r.start] for r in runs], axis=2)
+
+        for index, cache in enumerate(self._caches):
+            cache.update_and_fetch(joined(f"{index}.keys"), joined(f"{index}.values"))
 
 
 class OpaqueTarget(Target):
