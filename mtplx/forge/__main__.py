@@ -20,7 +20,7 @@ from mtplx.models.head import TRUNK_KEYS
 from mtplx.models.packs import find_pack
 from mtplx.types import MtplxError
 
-DRAFT_VOCABULARY = 12288
+DRAFT_VOCABULARY = 8192
 
 
 def save_head(weights: dict[str, Any], vocabulary: Any, args: Any, path: Path) -> None:
@@ -39,7 +39,7 @@ def save_head(weights: dict[str, Any], vocabulary: Any, args: Any, path: Path) -
     mx.save_safetensors(str(path), tensors, metadata)
 
 
-def forge(model: str, work: Path, out: Path, answers: int, minutes: float) -> None:
+def forge(model: str, work: Path, out: Path, answers: int, minutes: float, seed: int, start: Path | None) -> None:
     try:
         from mtplx.forge.network import Shape
         from mtplx.forge.train import Trainer, tokens_by_frequency
@@ -51,7 +51,7 @@ def forge(model: str, work: Path, out: Path, answers: int, minutes: float) -> No
     if not Llama.covers(located.checkpoint.config):
         raise MtplxError(f"Heads can be trained for {', '.join(Llama.model_types)} models only.")
     loaded = loader.load(located, select_backend())
-    write_examples(Engine(loaded, located.context_window), work / "data", answers)
+    write_examples(Engine(loaded, located.context_window), work / "data", answers, seed)
     target, examples = loaded.target, read_examples(work / "data")
     args = head_args(target.model.args)
     shape = Shape(
@@ -62,6 +62,8 @@ def forge(model: str, work: Path, out: Path, answers: int, minutes: float) -> No
     output = target.logits(mx.eye(args.hidden_size, dtype=embedding.dtype)).T
     matrices = [np.array(m.astype(mx.float32), order="C") for m in (embedding, output)]
     trainer = Trainer(shape, examples, *matrices)
+    if start:
+        trainer.start_from(start)
     trainer.train(minutes * 60, work / "checkpoint.pt")
     weights = {name: value.numpy() for name, value in trainer.network.state_dict().items()}
     frequent = tokens_by_frequency(examples, loaded.vocabulary_size)[:DRAFT_VOCABULARY]
@@ -74,6 +76,8 @@ def forge(model: str, work: Path, out: Path, answers: int, minutes: float) -> No
 @click.option("--out", required=True, type=Path, help="The head's .safetensors file.")
 @click.option("--answers", default=3000, type=click.IntRange(1), help="How many to learn from.")
 @click.option("--minutes", default=40.0, type=click.FloatRange(0, min_open=True), help="To train.")
+@click.option("--seed", default=0, type=click.IntRange(0, 999), help="Chooses the prompts.")
+@click.option("--start", type=click.Path(exists=True, path_type=Path), help="An earlier checkpoint.pt.")
 def main(**arguments: Any) -> None:
     """Train an MTP head on a model's own answers."""
     logging.basicConfig(format="%(asctime)s %(message)s")

@@ -17,7 +17,7 @@ from mtplx.types import Options, Sampling
 
 log = logging.getLogger(__name__)
 
-BATCH = 30
+BATCH = 50
 ANSWER_TOKENS = 224
 SHARD_EXAMPLES = 100
 # Low temperatures resemble greedy text; higher ones cover more of the language.
@@ -39,11 +39,11 @@ def read_examples(folder: Path) -> list[Example]:
     return examples
 
 
-def write_examples(engine: Engine, folder: Path, count: int) -> None:
+def write_examples(engine: Engine, folder: Path, count: int, seed: int) -> None:
     """Add shards to `folder` until it holds `count` examples."""
     folder.mkdir(parents=True, exist_ok=True)
     done = len(list(folder.glob("shard-*.npz")))
-    answers = _answers(engine, seed=done)
+    answers = _answers(engine, seed=(seed << 20) + done)
     for index in range(done, -(-count // SHARD_EXAMPLES)):
         started = time.monotonic()
         examples = [next(answers) for _ in range(SHARD_EXAMPLES)]
@@ -60,7 +60,7 @@ def _answers(engine: Engine, seed: int) -> Iterator[Example]:
     tokenizer = engine.model.tokenizer
     pieces = (tokenizer.decode([token]) for token in range(min(len(tokenizer.wrapped), 20_000)))
     words = [piece.strip() for piece in pieces if re.fullmatch(r" [a-z]{6,}", piece)]
-    prompts = enumerate(conversations(words or ["things"], seed), start=seed << 32)
+    prompts = enumerate(conversations(words or ["things"], seed), start=seed << 24)
     running: dict[Sequence, list[Any]] = {}
     while True:
         while len(running) < BATCH:

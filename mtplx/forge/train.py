@@ -22,6 +22,7 @@ LOSS_TEMPERATURE = 0.8
 FEATURE_WEIGHT = 2.0
 MATRIX_RATE, GAIN_RATE = 3e-3, 1e-2
 WARMUP_STEPS = 10
+WARM_START_RATE = 0.5
 UNROLL_FROM = 0.6  # of the time: from then on the head also trains on its own output
 CHECKPOINT_SECONDS = 60
 
@@ -88,6 +89,12 @@ class Trainer:
             Muon([p for p in parameters if p.ndim == 2], MATRIX_RATE),
             torch.optim.Adam([p for p in parameters if p.ndim == 1], GAIN_RATE, (0.9, 0.95)),
         ]
+
+    def start_from(self, checkpoint: Path) -> None:
+        """Go on from an earlier run's head, more gently than from nothing."""
+        self.network.load_state_dict(torch.load(checkpoint)[2][0])
+        for optimizer in self._optimizers:
+            optimizer.defaults["lr"] *= WARM_START_RATE
 
     def train(self, seconds: float, checkpoint: Path) -> None:
         parts: list[Any] = [self.network, *self._optimizers]
