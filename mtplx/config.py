@@ -42,6 +42,8 @@ class Profile:
     p_min: float = 0.0
     sampling: str = "coupled"
     gated_depth: int = 0  # how far `auto` may draft, where going past the cap was found to pay
+    draft_vocab: int = 0
+    slower_kernels: tuple[str, ...] = ()  # Metal kernels that lost to stock MLX
     speedup: float = 1.0
     cost_shares: list[float] = field(default_factory=list)  # see engine/costs.py
     tuned_at: str = ""
@@ -71,6 +73,8 @@ _PARSERS: dict[str, v.Parser] = {
     "p_min": v.number(0, 1),
     "sampling": settings.SETTINGS["spec_draft_sampling"].parse,
     "gated_depth": v.integer(0, MAX_DRAFTS),
+    "draft_vocab": v.integer(0),
+    "slower_kernels": lambda names: v.several(v.text)(names) if names else (),
     "speedup": v.number(0),
     "cost_shares": _shares,
     "tuned_at": str,

@@ -18,6 +18,7 @@ from mtplx.engine.engine import Engine
 from mtplx.engine.policy import Policy
 from mtplx.engine.prefix_cache import PrefixCache
 from mtplx.kernels import select_backend
+from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.machine import GIB, this_machine
 from mtplx.models import hub, loader
 from mtplx.models.packs import default_pack, find_pack
@@ -89,6 +90,11 @@ class Model:
             mlx=version("mlx"),
         )
         self.profile = plan.config.profile_for(self.setup)
+        if isinstance(backend, MetalBackend):
+            backend.gate.unused |= set(self.profile.slower_kernels if self.profile else ())
+            pin = plan.values.get("spec_pin")
+            if pin or (pin is False and not self.profile):
+                (backend.gate.unused.discard if pin else backend.gate.unused.add)("matmul")
         self.engine = self.new_engine()
         if self.loaded.target.new_cache().resumable:
             self.engine.prefixes = PrefixCache(self.budget, self.loaded.tokenizer)

@@ -32,6 +32,8 @@ LOADING = {
     "kv_bits": Setting(v.choice("8", "4"), "8|4", "Quantize the cache of full-attention layers."),
     "context_window": Setting(v.integer(2), "TOKENS", "Most tokens of prompt and reply together."),
     "memory_budget": Setting(v.number(0.01), "GB", "Most memory for weights and all caches."),
+    "spec_pin": Setting(v.switch, "",
+        "On Metal, a matmul whose rows do not depend on the row count (on).", "SPEC_PIN"),
     "wire_memory": Setting(v.switch, "", "On a Mac, keep the model from being paged out."),
     "trust_remote_code": Setting(v.switch, "", "Run Python code from the model's repository."),
 }
@@ -55,6 +57,8 @@ DRAFTING = {
         "coupled, greedy or probabilistic.", "LLAMA_ARG_SPEC_DRAFT_SAMPLING"),
     "greedy_max_context": Setting(v.also("off", 0, v.integer(0)), "TOKENS",
         "Past this prompt length, greedy drafts become coupled.", "MTPLX_GREEDY_TRIO_MAX_CONTEXT"),
+    "draft_vocab": Setting(v.also("off", 0, v.integer(0)), "N|off",
+        "Draft from the first N tokens, the special ones and the context's."),
     "draft_grammar": Setting(v.grammar("gbnf"), "FILE", "GBNF for drafts only.", "GRAMMAR"),
 }
 SAMPLING = {

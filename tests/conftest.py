@@ -1,12 +1,15 @@
 import functools
 import os
 
+import mlx.core as mx
 import pytest
 
 import mtplx
 from mtplx.settings import SETTINGS
 from tests import tiny
 
+# Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
+mx.set_default_device(mx.cpu)
 # Tiny models gain nothing from threads, and the tests themselves run in parallel.
 os.environ.setdefault("MTPLX_THREADS", "1")
 for variable in (*(s.variable for s in SETTINGS.values()), "MTPLX_KERNELS", "MTPLX_API_KEY"):
@@ -45,7 +48,6 @@ def load_stock(folder, **options):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Folders whose heads are often right and often wrong. Tests must not change them."""
-    import mlx.core as mx
 
     @functools.cache
     def make(family, dtype):

@@ -31,7 +31,9 @@ def with_drafter(model, drafter, prompt=PROMPT, **options):
 
 def test_the_noise_never_changes():
     assert noise_key(1, 2) == 0xBCD9DBB49673066B
-    assert (sampling.uniform([noise_key(1, 2)], mx.arange(3))[0] * 2**24).tolist() == [
+    assert (
+        sampling.uniform(*sampling.split_keys([noise_key(1, 2)]), mx.arange(3))[0] * 2**24
+    ).tolist() == [
         4316167,
         1960489,
         16616733,
@@ -419,3 +421,21 @@ def test_a_round_waits_for_the_device_once(checkpoint, monkeypatch):
     gate = {"spec_type": "draft-mtp", "spec_draft_n_max": 16, "spec_draft_p_min": 0.01}
     stats = model.generate(PROMPT, max_tokens=60, ignore_eos=True, **gate).stats
     assert len(waits) <= 5 * stats.forwards < stats.drafted / 2
+
+
+def test_a_trimmed_draft_vocabulary_keeps_the_contexts_tokens(model):
+    options = {"depth": 2, "max_tokens": 80, "ignore_eos": True, "temperature": 0.1, "seed": 1}
+    whole = model.generate(PROMPT, **options)
+    trimmed = model.generate(PROMPT, draft_vocab=32, **options)
+    assert trimmed.tokens == whole.tokens
+    assert trimmed.stats.accepted < whole.stats.accepted
+    everything = [*range(256), *PROMPT]
+    assert (
+        len(
+            {
+                model.generate(everything, draft_vocab=size, **options).stats.accepted
+                for size in (0, 32)
+            }
+        )
+        == 1
+    )

@@ -10,14 +10,16 @@ from mtplx.types import ConfigError, ModelError
 
 
 @click.command()
+@click.option("--kernels", is_flag=True, help="Also check each kernel, and bit-identity.")
 @shared.json_flag
 @shared.flags(settings.LOADING, shared.only("depth", "experimental"))
-def doctor(as_json: bool, **given: Any) -> None:
+def doctor(kernels: bool, as_json: bool, **given: Any) -> None:
     """Check that speculation is healthy here, and say why if it is not."""
-    from mtplx.tuning.doctor import Check, examine
+    from mtplx.tuning.doctor import Check, examine, examine_kernels
 
     try:
-        checks = examine(shared.load(given, advise=False))
+        model = shared.load(given, advise=False)
+        checks = examine(model) + (examine_kernels(model) if kernels else [])
     except (ConfigError, ModelError) as error:
         checks = [Check("load", False, str(error))]
     # The report is meant for pasting in public.

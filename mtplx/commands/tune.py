@@ -81,6 +81,11 @@ def tune(
 def _print(report: dict[str, Any]) -> None:
     output.print_table(report["candidates"], COLUMNS)
     click.echo()
+    for name, speedup in report.get("kernel_speedups", {}).items():
+        state = "off" if name in report["slower_kernels"] else "on"
+        click.echo(f"Kernel {name}: {speedup:.2f}x a round; {state}")
+    if report["draft_vocab"]:
+        click.echo(f"Drafts come from the first {report['draft_vocab']} tokens and the context's")
     if gated := report.get("gated"):
         verdict = "auto may draft that far" if report["gated_depth"] else "no gain here"
         speedup = output.cell(gated, "speedup")

@@ -10,6 +10,7 @@ KNEE = 4  # rows; about here a pass stops being bound by memory and starts being
 # As shares of a one-row pass: each further row, each row past the knee, each step of the head.
 DEFAULT_SHARES = (0.12, 0.10, 0.10)
 LEAST_SHARE = 0.005
+BATCH = 8
 
 
 def cost_terms(rows: float, steps: float) -> tuple[float, float, float]:
@@ -24,6 +25,7 @@ class Costs:
         self.shares = list(shares or DEFAULT_SHARES)
         self._log_seconds: float | None = None  # of a one-row pass
         self._covariance = np.diag([0.3, *[0.03 if shares else 0.1] * 3]) ** 2
+        self._unread: list[tuple[int, int, float]] = []
         self._drift = np.diag([0.03, *[0.002] * 3]) ** 2
 
     def of(self, rows: float, steps: float = 0) -> float:
@@ -31,6 +33,14 @@ class Costs:
         return 1 + float(sum(map(operator.mul, self.shares, cost_terms(rows, steps))))
 
     def observe(self, rows: int, steps: int, seconds: float) -> None:
+        """Rounds are taken several at a time: after a pass on the CPU, no code is in its caches."""
+        self._unread.append((rows, steps, seconds))
+        if len(self._unread) == BATCH:
+            for each in self._unread:
+                self._update(*each)
+            self._unread.clear()
+
+    def _update(self, rows: int, steps: int, seconds: float) -> None:
         cost = self.of(rows, steps)
         measured = math.log(max(seconds, 1e-9) / cost)
         if self._log_seconds is None:

@@ -35,9 +35,7 @@ class Engine:
 
     def use(self, model: Loaded) -> None:
         self.model, self._taps = model, model.head.taps if model.head else ()
-        self._head = (
-            HeadDrafter(model.head, model.backend, model.vocabulary_size) if model.head else None
-        )
+        self._head = HeadDrafter(model) if model.head else None
         self.drafter: Drafter = Combined(self._head)
 
     def reply_limit(self, prompt: list[int], options: Options) -> int:

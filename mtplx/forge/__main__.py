@@ -39,7 +39,9 @@ def save_head(weights: dict[str, Any], vocabulary: Any, args: Any, path: Path) -
     mx.save_safetensors(str(path), tensors, metadata)
 
 
-def forge(model: str, work: Path, out: Path, answers: int, minutes: float, seed: int, start: Path | None) -> None:
+def forge(
+    model: str, work: Path, out: Path, answers: int, minutes: float, seed: int, start: Path | None
+) -> None:
     try:
         from mtplx.forge.network import Shape
         from mtplx.forge.train import Trainer, tokens_by_frequency
@@ -77,7 +79,9 @@ def forge(model: str, work: Path, out: Path, answers: int, minutes: float, seed:
 @click.option("--answers", default=3000, type=click.IntRange(1), help="How many to learn from.")
 @click.option("--minutes", default=40.0, type=click.FloatRange(0, min_open=True), help="To train.")
 @click.option("--seed", default=0, type=click.IntRange(0, 999), help="Chooses the prompts.")
-@click.option("--start", type=click.Path(exists=True, path_type=Path), help="An earlier checkpoint.pt.")
+@click.option(
+    "--start", type=click.Path(exists=True, path_type=Path), help="An earlier checkpoint.pt."
+)
 def main(**arguments: Any) -> None:
     """Train an MTP head on a model's own answers."""
     logging.basicConfig(format="%(asctime)s %(message)s")

@@ -5,8 +5,6 @@ import logging
 import os
 import sys
 
-import mlx.core as mx
-
 from mtplx.kernels.stock import StockBackend
 from mtplx.types import OptionError
 
@@ -20,9 +18,14 @@ def select_backend() -> Backend:
     choice = os.environ.get("MTPLX_KERNELS", "").strip().lower() or "on"
     if choice not in ("on", "off"):
         raise OptionError(f"MTPLX_KERNELS must be on or off, not {choice!r}.")
-    if sys.platform == "linux" and mx.default_device() == mx.cpu and choice == "on":
-        return _cpu_backend()
-    return StockBackend()
+    stock = StockBackend()
+    if choice == "on" and stock.name == "metal":
+        from mtplx.kernels.metal.backend import MetalBackend
+
+        return MetalBackend()
+    return (
+        _cpu_backend() if choice == "on" and sys.platform == "linux" and not stock.on_gpu else stock
+    )
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """Sampling in plain MLX: Gumbel-max, with noise that depends on (seed, position, token) alone.
 
-Users' seeded text rests on this hash. It must never change, here or in cpu/sample.h.
+Users' seeded text rests on this hash. It must never change, here or in the kernels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -41,12 +41,21 @@ def _scramble(x: mx.array) -> mx.array:
     return x ^ x >> 16
 
 
-def uniform(keys: Sequence[int], ids: mx.array) -> mx.array:
+def split_keys(keys: Sequence[int]) -> tuple[mx.array, mx.array]:
+    """The low and the high words, each [keys, 1]."""
+    return mx.array([[k & 0xFFFFFFFF] for k in keys], mx.uint32), mx.array(
+        [[k >> 32] for k in keys], mx.uint32
+    )
+
+
+def uniform(low: mx.array, high: mx.array, ids: mx.array) -> mx.array:
     """Noise strictly between 0 and 1, as [keys, ids]."""
-    low = mx.array([[key & 0xFFFFFFFF] for key in keys], mx.uint32)
-    high = mx.array([[key >> 32] for key in keys], mx.uint32)
     bits = _scramble(_scramble(ids.astype(mx.uint32) ^ low) + high)
-    return ((bits >> 9).astype(mx.float32) + 0.5) * 2.0**-23
+    return ((bits >> 9).astype(mx.float32) + 0.5) / 2**23
+
+
+def gumbel(low: mx.array, high: mx.array, ids: mx.array) -> mx.array:
+    return -mx.log(-mx.log(uniform(low, high, ids)))
 
 
 def _filter(logits: mx.array, draw: Draw) -> mx.array:
@@ -78,15 +87,17 @@ def _runs(logits: mx.array, draws: Sequence[Draw]) -> list[tuple[mx.array, list[
 
 
 def sample(
-    logits: mx.array, draws: Sequence[Draw], ids: mx.array | None = None
+    logits: mx.array,
+    draws: Sequence[Draw],
+    ids: mx.array | None = None,
+    noise: Callable[..., mx.array] = gumbel,
 ) -> tuple[mx.array, mx.array]:
     """Each row's token and confidence. `ids` names the columns of a trimmed vocabulary."""
     columns = []
     for scores, alike in _runs(logits, draws):
         if alike[0].temperature > 0:
             names = mx.arange(logits.shape[-1]) if ids is None else ids
-            noise = uniform([draw.key for draw in alike], names)
-            scores = _filter(scores, alike[0]) - mx.log(-mx.log(noise))
+            scores = _filter(scores, alike[0]) + noise(*split_keys([d.key for d in alike]), names)
         columns.append(scores.argmax(axis=-1))
     chosen = mx.concatenate(columns).astype(mx.int32)
     top = mx.topk(logits.astype(mx.float32), min(CONFIDENCE_CANDIDATES, logits.shape[-1]))

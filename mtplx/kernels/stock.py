@@ -1,6 +1,6 @@
 """The backend of stock MLX operations. Macs run on it, and others improve on parts of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +10,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import sampling
 from mtplx.kernels.interface import Layer, Projection
+from mtplx.kernels.recurrence import Memory, Rows
 
 
 def group_size_for(module: Any) -> int | None:
@@ -59,11 +60,28 @@ class StockBackend:
     def narrow(self, output: Any, ids: mx.array) -> Projection:
         """An output layer (or a tied embedding) that scores only the given tokens."""
         parts = [output[name][ids] for name in ("weight", "scales", "biases") if name in output]
-        mx.eval(parts)
         if "scales" not in output:
             return lambda x: x @ parts[0].T
         layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
         return lambda x: mx.quantized_matmul(x, *parts, **layout)
+
+    def compiled(self, function: Callable[..., list[mx.array]]) -> Callable[..., list[mx.array]]:
+        """For a function of arrays whose shapes do not grow with the context."""
+        return function
+
+    def head_input(
+        self, tokens: mx.array, states: mx.array, embedding: Any, token_norm: Any, state_norm: Any
+    ) -> mx.array:
+        return mx.concatenate([token_norm(embedding(tokens)), state_norm(states)], axis=-1)
+
+    def replays(self, net: Any, rows: int) -> bool:
+        """Whether `replay` takes a pass of this many rows through this gated-delta layer."""
+        return False
+
+    def replay(
+        self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
+    ) -> tuple[mx.array, Memory]:
+        raise NotImplementedError
 
     def sample(
         self, logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None = None

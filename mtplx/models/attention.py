@@ -1,6 +1,6 @@
 """Llama's and Qwen's attention block on stock MLX: matmuls over all rows, attention by sequence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -46,26 +46,38 @@ class AttentionLayer:
         self, block: Any, kv_bits: int | None = None, gated: bool = False, causal: bool = True
     ) -> None:
         self._block, self._kv_bits, self._gated, self._causal = block, kv_bits, gated, causal
+        self._before: Callable[..., list[mx.array]] = self._project
+        self._after: Callable[..., list[mx.array]] = self._finish
+
+    def compile(self, backend: Backend) -> None:
+        """The parts on either side of the cache, whose shapes do not change as it grows."""
+        self._before, self._after = backend.compiled(self._project), backend.compiled(self._finish)
 
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache(bits=self._kv_bits)
 
     def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
-        block, attention = self._block, self._block.self_attn
-        normed = block.input_layernorm(x)
+        q, k, v, *gate = self._before(x)
+        return self._after(x, attend(self._block.self_attn, spans, q, k, v, self._causal), *gate)[0]
+
+    def _project(self, x: mx.array) -> list[mx.array]:
+        attention, normed, gate = self._block.self_attn, self._block.input_layernorm(x), []
         q, k, v = (
             attention[name](normed).reshape(len(x), -1, attention.head_dim)
             for name in ("q_proj", "k_proj", "v_proj")
         )
         if self._gated:  # each head's query is followed by its output gate
-            q, gate = mx.split(q.reshape(len(x), -1, 2 * attention.head_dim), 2, axis=-1)
+            q, *gate = mx.split(q.reshape(len(x), -1, 2 * attention.head_dim), 2, axis=-1)
         if "q_norm" in attention:
             q, k = attention.q_norm(q), attention.k_norm(k)
-        mixed = attend(attention, spans, q, k, v, self._causal)
-        if self._gated:
+        return [q, k, v, *gate]
+
+    def _finish(self, x: mx.array, mixed: mx.array, gate: mx.array | None = None) -> list[mx.array]:
+        block = self._block
+        if gate is not None:
             mixed = mixed * mx.sigmoid(gate.reshape(len(x), -1))
-        x = x + attention.o_proj(mixed)
-        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
+        x = x + block.self_attn.o_proj(mixed)
+        return [x + block.mlp(block.post_attention_layernorm(x))]
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans)  # MLX is lazy, so the unused output is never computed

@@ -15,8 +15,12 @@ from mtplx.kernels.interface import (
     Snapshot,
     copy_of,
 )
+from mtplx.types import MAX_DRAFTS
 
 GROWTH = 256  # positions
+# MLX's fused attention for few rows takes this many, and this many queries for each key head.
+# Past either it may store every score, so a verify pass is attended in parts that fit.
+FUSED_ROWS, FUSED_QUERIES, FUSED_HEAD_DIM = 8, 32, 256
 
 
 class ModelCache:
@@ -99,8 +103,9 @@ class KeyValueCache(AppendOnlyCache):
         self._buffers = [mx.concatenate([x, _room(x, room)], axis=2) for x in held]
         self._first = first
 
-    def _since(self, position: int) -> list[mx.array]:
-        return [x[:, :, position - self._first : self.offset - self._first] for x in self._buffers]
+    def _since(self, position: int, end: int | None = None) -> list[mx.array]:
+        end = self.offset if end is None else end
+        return [x[:, :, position - self._first : end - self._first] for x in self._buffers]
 
     def attend(
         self, queries: mx.array, scale: float, further: int = 0, causal: bool = True
@@ -109,12 +114,26 @@ class KeyValueCache(AppendOnlyCache):
 
         A single query may look one entry `further` back than the window.
         """
+        _, heads, rows, head_dim = queries.shape
+        step = min(FUSED_ROWS, max(1, FUSED_QUERIES // (heads // self._buffers[0].shape[1])))
+        if self.bits or not causal or rows > MAX_DRAFTS + 1 or head_dim > FUSED_HEAD_DIM:
+            step = rows
+        mixed = []
+        for start in range(0, rows, step):
+            part = queries if step >= rows else queries[:, :, start : start + step]
+            end = self.offset - rows + start + part.shape[2]
+            mixed.append(self._attend(part, end, scale, further, causal))
+        return mx.concatenate(mixed, axis=2)
+
+    def _attend(
+        self, queries: mx.array, end: int, scale: float, further: int, causal: bool
+    ) -> mx.array:
         rows = queries.shape[2]
-        first = max(0, self.offset - rows + 1 - self.window - further) if self.window else 0
+        first = max(0, end - rows + 1 - self.window - further) if self.window else 0
         mask: str | mx.array | None = "causal" if causal and rows > 1 else None
-        if self.window and mask and self.offset - first > self.window:
-            mask = create_causal_mask(rows, self.offset - first - rows, self.window)
-        parts = self._since(first)
+        if self.window and mask and end - first > self.window:
+            mask = create_causal_mask(rows, end - first - rows, self.window)
+        parts = self._since(first, end)
         if self.bits:
             mixed: mx.array = quantized_scaled_dot_product_attention(
                 queries, parts[:3], parts[3:], scale, mask, _group_size(queries), self.bits

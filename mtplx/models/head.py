@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from mtplx.kernels import Backend
 from mtplx.kernels.interface import Cache, Projection, Span
-from mtplx.models.attention import attention_layer
+from mtplx.models.attention import AttentionLayer, attention_layer
 from mtplx.models.caches import ModelCache
 from mtplx.models.checkpoint import HeadSource, text_config
 from mtplx.models.target import Features, Target
@@ -33,6 +33,7 @@ class Step(NamedTuple):
 
     logits: mx.array  # [spans, vocabulary], or [spans, block, vocabulary]
     state: mx.array  # stands in for the trunk's hidden state at the next step
+    output_input: mx.array | None = None  # what the logits came from, if by the trunk's own layer
 
 
 class Head(ABC):
@@ -137,25 +138,26 @@ class QwenHead(Head):
         load_strictly(self.module, weights, target.dtype, f"The head in {source.name}")
         backend.prepare(self.module, bits)
         self._layer = attention_layer(block, backend, gated=True)
-        self._embed = target.embed
+        if isinstance(self._layer, AttentionLayer):
+            self._layer.compile(backend)
+        self._backend, self._embedding = backend, target.model.model.embed_tokens
         self._logits: Projection = target.logits
         if self.vocabulary is not None:
             if not 0 <= self.vocabulary.min() <= self.vocabulary.max() < args.vocab_size:
                 raise ModelError(f"The head in {source.name} drafts tokens that this model lacks.")
             self._logits = backend.narrow(target.output, self.vocabulary)
+            mx.eval(self._logits(mx.zeros((1, args.hidden_size), target.dtype)))  # on this thread
 
     def new_cache(self, trunk: ModelCache) -> Cache:
         return self._layer.new_cache()
 
     def _join(self, tokens: mx.array, states: mx.array) -> mx.array:
         module = self.module
-        halves = [
-            module.pre_fc_norm_embedding(self._embed(tokens)),
-            module.pre_fc_norm_hidden(states),
-        ]
-        joined: mx.array = module.fc(
-            mx.concatenate(halves[::-1] if self._hidden_first else halves, -1)
-        )
+        norms = module.pre_fc_norm_embedding, module.pre_fc_norm_hidden
+        halves = self._backend.head_input(tokens, states, self._embedding, *norms)
+        if self._hidden_first:
+            halves = mx.roll(halves, states.shape[1], axis=-1)
+        joined: mx.array = module.fc(halves)
         return joined
 
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
@@ -164,4 +166,4 @@ class QwenHead(Head):
     def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step:
         x = last_rows(self._layer(self._join(tokens, states), spans), spans)
         normed = self.module.norm(x)
-        return Step(self._logits(normed), x if self._feeds_back_pre_norm else normed)
+        return Step(self._logits(normed), x if self._feeds_back_pre_norm else normed, normed)

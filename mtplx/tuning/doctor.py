@@ -6,17 +6,18 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from mtplx.engine.engine import Engine
+from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
 from mtplx.models.families import family_for
 from mtplx.models.head import norm_encoding
 from mtplx.models.inspection import head_bits
-from mtplx.stats import Stats
+from mtplx.stats import Logprob, Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.prompts import TUNING_PROMPTS
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.timing import Track, fixed
-from mtplx.types import MTP, Options, Speculation
+from mtplx.types import MTP, Options, Sampling, Speculation
 
 LEAST_ACCEPTANCE, LEAST_SPEEDUP = 0.2, 1.05
 PROMPTS, REPLY_TOKENS = 4, 64
@@ -48,6 +49,43 @@ def examine(model: Model) -> list[Check]:
     checks.append(Check("head", True, f"{located.head_kind}, revision {setup.head}"))
     checks.append(Check("profile", True, tuned or model.advice() or "none stored"))
     return checks + _trial(model)
+
+
+def examine_kernels(model: Model) -> list[Check]:
+    """Put every kernel through the gate, and compare logits across depths bit for bit."""
+    backend, checks = model.loaded.backend, []
+    unused = set(backend.gate.unused) if isinstance(backend, MetalBackend) else set()
+    depths = range(model.located.depth_max + 1) if model.located.head_kind else [0]
+    prompt = model.encode(TUNING_PROMPTS[0].content)
+
+    def replies(temperature: float) -> list[list[Logprob]]:
+        sampling = Sampling(temperature=temperature, top_k=20, top_p=0.95, seed=0)
+        options = Options(sampling=sampling, max_tokens=REPLY_TOKENS // 2, logprobs=5)
+        return [
+            model.new_engine()
+            .generate(prompt, replace(options, speculation=fixed(model, d)))
+            .logprobs
+            for d in depths
+        ]
+
+    if isinstance(backend, MetalBackend):
+        gate = backend.gate
+        gate.unused = set()
+        replies(0.7)
+        gate.unused = unused
+        for name in backend.kernels:
+            state = "off" if name in unused else "on"
+            passed = f"matches its reference in {gate.passed[name]} cases; {state}"
+            detail = passed if gate.passed[name] else "not used by this model"
+            checks.append(
+                Check(f"kernel {name}", name not in gate.failures, gate.failures.get(name, detail))
+            )
+    plain, *drafted = replies(0.0)
+    same = all(reply == plain for reply in drafted)
+    detail = (
+        f"log probabilities at depths 0 to {max(depths)} are {'' if same else 'not '}bit-identical"
+    )
+    return [*checks, Check("bit_identical", same or not backend.exact, detail)]
 
 
 def _trial(model: Model) -> list[Check]:

@@ -22,6 +22,7 @@ def setting_row(
         "depth": setting.depth,
         "p_min": setting.p_min,
         "sampling": setting.sampling,
+        "draft_vocab": setting.draft_vocab,
         **interval("tok_s", statistics.speed(laps, setting)),
         **interval("speedup", statistics.speedup(laps, setting, PLAIN)),
         "acceptance": total.acceptance,

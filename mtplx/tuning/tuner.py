@@ -9,8 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mtplx.config import Profile
+from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
+from mtplx.models.head import QwenHead
 from mtplx.tuning import statistics
+from mtplx.tuning.kernels import race_kernels
 from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN, Race
@@ -24,6 +27,8 @@ GATES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 DEEP, DEEP_GATE = 16, 0.5  # the longest gated draft, and the loosest gate that it is tried with
 GATE_MARGIN = 1.02  # the predicted gain that is worth a gate's syncs
 LONG_CONTEXT = 2048
+DRAFT_VOCABULARY = 49152
+KERNEL_SHARE = 0.25  # of the budget, and on top of it
 COST_SHARE, SURVEY_SHARE = 0.15, 0.35  # of the budget, by the end of each stage
 
 Progress = Callable[[str, float], None]  # the stage, and the share of the budget that is spent
@@ -53,10 +58,12 @@ class Tuner:
 
     def tune(self, depths: Sequence[int]) -> Tuning:
         load = os.getloadavg()[0]
+        kernels = self._race_kernels(max(depths))
         tables = self._measure_costs()
         by_depth, deep = self._predict(sorted(set(depths) - {0}), tables)
         static = fixed(self._model, min(STATIC_DEPTH, max(depths)))
-        race = Race([PLAIN, *by_depth], pinned=[static, *filter(None, [deep])])
+        trimmed = self._trimmed(by_depth)
+        race = Race([PLAIN, *by_depth, *trimmed], pinned=[static, *filter(None, [deep])])
         self._stage = "Timing in turns"
         track = Track(self._model, self._options)
         track.warm(race.field(), self._prompts[0])
@@ -73,6 +80,9 @@ class Tuner:
             )
         laps, best = race.counted, race.winner()
         rows = {s: setting_row(laps, s, track.records[s].total) for s in track.records}
+        # The table has one row for each depth, and the winner's is among them.
+        by_depth = [best if setting.depth == best.depth else setting for setting in by_depth]
+        backend = self._model.loaded.backend
         deep_pays = deep is not None and statistics.speedup(laps, deep, best).value > 1
         profile = Profile(
             setup=self._model.setup,
@@ -80,6 +90,10 @@ class Tuner:
             p_min=best.p_min,
             sampling=best.sampling,
             gated_depth=deep.depth if deep and deep_pays else 0,
+            draft_vocab=best.draft_vocab,
+            slower_kernels=tuple(sorted(backend.gate.unused))
+            if isinstance(backend, MetalBackend)
+            else (),
             speedup=round(rows[best]["speedup"], 3),
             cost_shares=tables[0].shares(),
             tuned_at=datetime.date.today().isoformat(),
@@ -92,6 +106,7 @@ class Tuner:
             "over_static": interval("speedup", statistics.speedup(laps, best, static)),
             "gated": deep and rows[deep],
             "gated_depth": profile.gated_depth,
+            "kernel_speedups": kernels,
             "costs": [asdict(table) for table in tables],
             "warnings": list(_warnings(race, load)),
         }
@@ -101,6 +116,34 @@ class Tuner:
         self, track: Track, field: Callable[[], list[Speculation]]
     ) -> Iterator[Iterator[Lap]]:
         return (track.laps(prompt, field) for prompt in itertools.cycle(self._prompts))
+
+    def _race_kernels(self, depth: int) -> dict[str, float]:
+        model, self._stage = self._model, "Racing the kernels"
+        if isinstance(model.loaded.backend, MetalBackend):
+            self._spent()
+        options = replace(
+            self._options,
+            speculation=fixed(model, min(STATIC_DEPTH, depth)),
+            max_tokens=None,
+            ignore_eos=True,
+        )
+        speedups = race_kernels(
+            model.new_engine(),
+            self._prompts[0],
+            options,
+            self._budget * KERNEL_SHARE,
+            model.values.get("spec_pin"),
+        )
+        self._started = time.monotonic()  # the other stages keep their whole budget
+        return speedups
+
+    def _trimmed(self, by_depth: list[Speculation]) -> list[Speculation]:
+        """A trimmed draft vocabulary can hurt other languages, so it has to win its own race."""
+        loaded = self._model.loaded
+        trims = isinstance(loaded.head, QwenHead) and loaded.head.vocabulary is None
+        if not trims or loaded.vocabulary_size < 3 * DRAFT_VOCABULARY:
+            return []
+        return [replace(setting, draft_vocab=DRAFT_VOCABULARY) for setting in by_depth[-2:]]
 
     def _measure_costs(self) -> list[CostTable]:
         """At a prompt's own length and, as far as time allows, at a longer one."""

@@ -1,15 +1,16 @@
 """Drafts from a head, chained on the device, or from a model that stands in for one."""
 
+import functools
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mtplx.engine.drafters.vocabulary import Trimmed
 from mtplx.engine.policy import Limit
 from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
-from mtplx.kernels import Backend
 from mtplx.kernels.interface import Cache, Span, to_list
 from mtplx.kernels.sampling import Draw
-from mtplx.models.head import Head
+from mtplx.models.loader import Loaded
 
 BACKLOG = 48  # rows that may wait for the head's next draft before they are cached on their own
 GPU_BURST = 4  # steps between looks at the gate, since each look stalls the device
@@ -48,9 +49,12 @@ class Chain:
 
 
 class HeadDrafter:
-    def __init__(self, head: Head, backend: Backend, vocabulary_size: int) -> None:
-        self._head, self._backend, self._vocabulary_size = head, backend, vocabulary_size
-        self._burst = GPU_BURST if backend.on_gpu else 1
+    def __init__(self, model: Loaded) -> None:
+        assert model.head
+        self._head, self._backend = model.head, model.backend
+        self._vocabulary_size = model.vocabulary_size
+        self._trimmed = functools.lru_cache(maxsize=2)(functools.partial(Trimmed, model))
+        self._burst = GPU_BURST if model.backend.on_gpu else 1
 
     def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]:
         chains = list(map(Chain, sequences, limits))
@@ -124,18 +128,30 @@ class HeadDrafter:
         tokens, states, spans = zip(*inputs, strict=True)
         step = head.step(mx.concatenate(list(tokens)), mx.concatenate(list(states)), spans)
         for index, chain in enumerate(chains):
+            own, ids = slice(index, index + 1), head.vocabulary
+            size = chain.sequence.options.speculation.draft_vocab
             if head.block:
                 logits = step.logits[index, : chain.limit.depth]
+            elif size and ids is None and step.output_input is not None:
+                logits, ids = self._trimmed(size).logits(chain.sequence, step.output_input[own])
             else:
-                own = slice(index, index + 1)
-                logits, chain.state = step if len(chains) == 1 else (part[own] for part in step)
+                logits = step.logits if len(chains) == 1 else step.logits[own]
+            chain.state = step.state if len(chains) == 1 else step.state[own]
             draws = [chain.draw(chain.length + row) for row in range(len(logits))]
-            guesses, confidences = backend.sample(logits, draws, head.vocabulary)
+            guesses, confidences = backend.sample(logits, draws, ids)
             chain.tokens.append(guesses)
             chain.confidences.append(confidences)
             chain.length += len(logits)
             if chain.sequence.draft_sampling == "probabilistic":
-                chain.distributions.append(backend.distribution(logits, draws))
+                chain.distributions.append(self._spread(backend.distribution(logits, draws), ids))
+
+    def _spread(self, probabilities: mx.array, ids: mx.array | None) -> mx.array:
+        """Over the whole vocabulary."""
+        if ids is None:
+            return probabilities
+        whole = mx.zeros((len(probabilities), self._vocabulary_size))
+        whole[:, ids] = probabilities
+        return whole
 
     def _continuing(self, chains: list[Chain]) -> list[Chain]:
         chains = [c for c in chains if c.length < c.limit.depth and not self._head.block]
@@ -155,10 +171,6 @@ class HeadDrafter:
             count = 0
         if chain.distributions and count:
             distributions = mx.concatenate(chain.distributions)[:count]
-            if (ids := self._head.vocabulary) is not None:
-                spread = mx.zeros((count, self._vocabulary_size))
-                spread[:, ids] = distributions
-                distributions = spread
         tokens = mx.concatenate(chain.tokens)[:count] if count else NO_DRAFT.tokens
         sources, steps = (self._head.kind,) * count, len(chain.tokens)
         return Draft(tokens, sources, tuple(chain.confidences), steps, distributions)

@@ -85,7 +85,7 @@ class Qwen(Family):
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         layers = [
-            DeltaLayer(block)
+            DeltaLayer(block, backend)
             if block.is_linear
             else attention_layer(block, backend, kv_bits, gated=True)
             for block in model.layers

@@ -1,0 +1,1 @@
+"""Metal kernels, each beside its plain-MLX reference, and the gate that they must pass."""

@@ -1,0 +1,169 @@
+// Enough of Metal to run our kernels' own source on a CPU. Each thread of a threadgroup is a fiber,
+// which runs until it meets the others at a barrier or a SIMD-group operation.
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+typedef unsigned int uint;
+typedef unsigned short ushort;
+struct uint3 {
+  uint x, y, z;
+};
+
+template <class To, class From>
+To as_type(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return __builtin_bit_cast(To, from);
+}
+
+// Conversions are explicit, since Metal is strict about bfloat.
+struct bfloat16_t {
+  uint16_t bits;
+  explicit bfloat16_t(float value) {
+    uint wide = as_type<uint>(value);
+    bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  explicit operator float() const { return as_type<float>(uint(bits) << 16); }
+};
+typedef _Float16 float16_t;
+
+namespace metal {
+template <class T>
+T min(T a, T b) { return b < a ? b : a; }
+template <class T>
+T max(T a, T b) { return b > a ? b : a; }
+inline float abs(float x) { return fabsf(x); }
+inline float fma(float a, float b, float c) { return fmaf(a, b, c); }
+namespace precise {
+inline float exp(float x) { return expf(x); }
+inline float log(float x) { return logf(x); }
+inline float rsqrt(float x) { return 1 / sqrtf(x); }
+}  // namespace precise
+}  // namespace metal
+
+namespace emulator {
+
+constexpr int kSimdWidth = 32, kMostThreads = 1024, kStackBytes = 1 << 15;
+
+struct Fiber {
+  ucontext_t context;
+  bool done;
+  int simd_steps, barriers;
+  float offered[2];  // two, since a lane may be one operation ahead of the rest
+} fibers[kMostThreads];
+ucontext_t scheduler;
+int current, threads;
+uint3 group_position, group_size, thread_position;
+void (*kernel_call)();
+
+// Gives way until every fiber in [first, last) has come this far. Those that never will are a bug.
+inline void meet(int Fiber::*counter, int first, int last) {
+  const int self = current, reached = ++(fibers[self].*counter);
+  for (int other = first; other < last; other++) {
+    for (int waits = 0; fibers[other].*counter < reached; waits++) {
+      if (fibers[other].done || waits > 100000) fputs("threads diverged\n", stderr), _Exit(3);
+      swapcontext(&fibers[self].context, &scheduler);
+    }
+  }
+}
+
+template <class Read>
+float exchange(float value, Read read) {
+  const int first = current / kSimdWidth * kSimdWidth, slot = fibers[current].simd_steps % 2;
+  fibers[current].offered[slot] = value;
+  meet(&Fiber::simd_steps, first, first + kSimdWidth);
+  return read([=](int lane) { return fibers[first + lane].offered[slot]; });
+}
+
+inline void run_group(uint3 size) {
+  static char* stacks = (char*)malloc(size_t(kMostThreads) * kStackBytes);
+  threads = size.x * size.y * size.z;
+  for (int i = 0; i < threads; i++) {
+    fibers[i].done = false, fibers[i].simd_steps = fibers[i].barriers = 0;
+    getcontext(&fibers[i].context);
+    fibers[i].context.uc_stack = {stacks + size_t(i) * kStackBytes, 0, kStackBytes};
+    fibers[i].context.uc_link = &scheduler;
+    makecontext(&fibers[i].context, [] { kernel_call(), fibers[current].done = true; }, 0);
+  }
+  for (int running = threads; running;) {
+    // A SIMD group runs on until all its lanes wait, so that a missing barrier shows.
+    for (int first = 0; first < threads; first += kSimdWidth) {
+      for (int before = -1; before != fibers[first].simd_steps + fibers[first + kSimdWidth - 1].simd_steps;) {
+        before = fibers[first].simd_steps + fibers[first + kSimdWidth - 1].simd_steps;
+        for (current = first; current < first + kSimdWidth; current++) {
+          if (fibers[current].done) continue;
+          thread_position = {current % size.x, current / size.x % size.y, current / size.x / size.y};
+          swapcontext(&scheduler, &fibers[current].context);
+          running -= fibers[current].done;
+        }
+      }
+    }
+  }
+}
+
+// As Metal's dispatchThreads: the last threadgroup along each axis may be smaller.
+inline void dispatch(uint3 grid, uint3 group, void (*call)()) {
+  kernel_call = call, group_size = group;
+  for (uint z = 0; z < grid.z; z += group.z) {
+    for (uint y = 0; y < grid.y; y += group.y) {
+      for (uint x = 0; x < grid.x; x += group.x) {
+        group_position = {x / group.x, y / group.y, z / group.z};
+        run_group({metal::min(group.x, grid.x - x), metal::min(group.y, grid.y - y), metal::min(group.z, grid.z - z)});
+      }
+    }
+  }
+}
+
+// Each buffer is allocated at its exact size, for the address sanitizer to guard.
+struct Buffer {
+  uint64_t size;
+  void* data;
+  explicit Buffer(bool is_input) {
+    if (fread(&size, sizeof size, 1, stdin) != 1) _Exit(2);
+    data = memset(malloc(size), 0xff, size);  // an output that is never written reads as NaN
+    if (is_input && fread(data, 1, size, stdin) != size) _Exit(2);
+  }
+  template <class T>
+  operator T*() const { return (T*)data; }
+};
+
+inline uint3 thread_position_in_grid() {
+  return {group_position.x * group_size.x + thread_position.x, group_position.y * group_size.y + thread_position.y,
+          group_position.z * group_size.z + thread_position.z};
+}
+inline uint3 threadgroup_position_in_grid() { return group_position; }
+inline uint thread_index_in_threadgroup() { return current; }
+inline uint thread_index_in_simdgroup() { return current % kSimdWidth; }
+inline uint simdgroup_index_in_threadgroup() { return current / kSimdWidth; }
+
+}  // namespace emulator
+
+enum class mem_flags { mem_threadgroup };
+inline void threadgroup_barrier(mem_flags) { emulator::meet(&emulator::Fiber::barriers, 0, emulator::threads); }
+
+inline float simd_sum(float value) {
+  return emulator::exchange(value, [](auto lane) {
+    float sum = 0;
+    for (int i = 0; i < emulator::kSimdWidth; i++) sum += lane(i);
+    return sum;
+  });
+}
+
+inline float simd_max(float value) {
+  return emulator::exchange(value, [](auto lane) {
+    float best = lane(0);
+    for (int i = 1; i < emulator::kSimdWidth; i++) best = metal::max(best, lane(i));
+    return best;
+  });
+}
+
+inline float simd_shuffle(float value, ushort from) {
+  return emulator::exchange(value, [=](auto lane) { return lane(from); });
+}
+
+#define device
+#define constant
+#define threadgroup

@@ -1,0 +1,106 @@
+"""Stands in for mx.fast.metal_kernel: MLX writes the kernel's source, and g++ compiles it."""
+
+import functools
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+HEADER = Path(__file__).with_suffix(".h")
+PROGRAMS = tempfile.TemporaryDirectory()
+real_metal_kernel = mx.fast.metal_kernel
+
+
+def generated_source(kernel, inputs, **launch):
+    """What MLX would hand to the Metal compiler."""
+    events = []
+    mx.export_function(
+        events.append, lambda *arrays: kernel(inputs=list(arrays), **launch), *inputs
+    )
+    (event,) = (e for e in events if e["type"] == "primitive" and e["name"] == "CustomKernel")
+    return next(a for a in event["arguments"] if isinstance(a, str) and "[[kernel]]" in a)
+
+
+@functools.cache
+def build(source):
+    """A program that reads the grid and buffers from standard input, and writes the outputs."""
+    body, instantiation = source.rsplit("\ntemplate [[host_name", 1)
+    buffers = re.findall(r"(const )?(?:device|constant) \w+\* \w+ \[\[buffer", body)
+    attributes = re.findall(r"\w+ \w+ \[\[(\w+)\]\][,)]", body)
+    body = re.sub(r"(?m)^threadgroup ", "static ", re.sub(r"\[\[.*?\]\]", "", body))
+    arguments = [f"b{i}" for i in range(len(buffers))] + [
+        f"emulator::{name}()" for name in attributes
+    ]
+    lines = [
+        f'#include "{HEADER}"',
+        body,
+        "int main() {",
+        "  uint3 grid[2]; fread(grid, sizeof grid, 1, stdin);",
+    ]
+    lines += [
+        f"  static emulator::Buffer b{i}({int(bool(const))});" for i, const in enumerate(buffers)
+    ]
+    function = re.search(r"decltype\((.*?)\)", instantiation)[1]
+    lines += [
+        f"  emulator::dispatch(grid[0], grid[1], [] {{ {function}({', '.join(arguments)}); }});"
+    ]
+    lines += [
+        f"  fwrite(b{i}.data, 1, b{i}.size, stdout);"
+        for i, const in enumerate(buffers)
+        if not const
+    ]
+    program = Path(tempfile.mkdtemp(dir=PROGRAMS.name), "kernel")
+    command = [
+        "g++",
+        "-std=c++20",
+        "-O1",
+        "-w",
+        "-fsanitize=address",
+        "-ffp-contract=off",
+        "-x",
+        "c++",
+        "-",
+        "-o",
+        program,
+    ]
+    done = subprocess.run(command, input="\n".join([*lines, "}"]), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"Unable to build the kernel: {done.stderr}")
+    return program
+
+
+def metal_kernel(name, input_names, output_names, source, header):
+    kernel = real_metal_kernel(name, input_names, output_names, source, header)
+
+    def call(inputs, **launch):
+        mx.eval(inputs)
+        data = [struct.pack("6I", *launch["grid"], *launch["threadgroup"])]
+        for input_name, array in zip(input_names, inputs, strict=True):
+            parts = [array] + [mx.array(array.shape)] * (f"{input_name}_shape" in source)
+            data += [
+                struct.pack("Q", p.nbytes) + bytes(mx.contiguous(p).flatten().view(mx.uint8))
+                for p in parts
+            ]
+        outputs = list(zip(launch["output_shapes"], launch["output_dtypes"], strict=True))
+        sizes = [int(np.prod(shape)) * dtype.size for shape, dtype in outputs]
+        data += [struct.pack("Q", size) for size in sizes]
+        program = build(generated_source(kernel, inputs, **launch))
+        done = subprocess.run(
+            [program],
+            input=b"".join(data),
+            capture_output=True,
+            env={"ASAN_OPTIONS": "detect_leaks=0:symbolize=0"},
+        )
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode()[:600])
+        parts = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum(sizes)[:-1])
+        return [
+            mx.array(part).view(dtype).reshape(shape)
+            for part, (shape, dtype) in zip(parts, outputs, strict=True)
+        ]
+
+    return call
