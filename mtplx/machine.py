@@ -28,11 +28,11 @@ class Machine:
 def this_machine() -> Machine:
     import mlx.core as mx
 
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if mx.metal.is_available():
         info = mx.device_info(mx.gpu)
         usable = int(info["max_recommended_working_set_size"])
-        return Machine(str(info["device_name"]), memory, usable, metal=True)
+        return Machine(str(info["device_name"]), int(info["memory_size"]), usable, metal=True)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     chip, usable = platform.machine(), memory
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

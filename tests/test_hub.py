@@ -170,3 +170,10 @@ def test_other_programs_weights_are_used_where_they_lie(hub, tmp_path, place):
     assert mtplx.load("me/tiny").located.checkpoint.folder == folder
     assert before == {path: path.stat().st_mtime_ns for path in folder.iterdir()}
     assert hub.fetched == []
+
+
+def test_another_librarys_cache_works_offline(hub, monkeypatch):
+    hub.files["results.json"] = b"{}"
+    huggingface_hub.snapshot_download("me/tiny", ignore_patterns="results.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert mtplx.load("me/tiny").located.head

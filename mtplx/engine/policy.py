@@ -14,8 +14,9 @@ from mtplx.engine.costs import KNEE, Costs
 from mtplx.types import MAX_DRAFTS, Speculation
 
 BINS = 10
-TRIAL_ROUNDS = 12  # before a fixed depth can be found not to pay
-PROBE_GAPS = (4, 64)  # rounds between attempts to draft again: the first and the longest
+TRIAL_ROUNDS = 16  # before a head can be found not to pay
+PROBE_GAIN = 0.6  # tokens that another source must promise to take a probe's round
+PROBE_GAPS = (2, 48)  # rounds between attempts to draft again: the first and the longest
 PLAIN_GAPS = (8, 128)  # rounds between plain rounds, which show what drafting is up against
 
 
@@ -26,7 +27,8 @@ class Odds:
         self._seen = [1 / BINS] * BINS
         self._steps = 0
         self._hits, self._tries = [0.0] * BINS, [0.0] * BINS
-        self._all_hits = self._all_promised = 1.0
+        # A few early misses are no reason to distrust a head, so its record starts out good.
+        self._all_hits = self._all_promised = 8.0
 
     @staticmethod
     def _bin(confidence: float) -> int:
@@ -46,7 +48,7 @@ class Odds:
         for place, confidence in enumerate(confidences):
             level = self._bin(confidence)
             self._steps += 1
-            rate = max(0.04, 1 / (self._steps + 2))
+            rate = max(0.04, 1 / (self._steps + 4))
             self._seen = [
                 seen * (1 - rate) + rate * (i == level) for i, seen in enumerate(self._seen)
             ]
@@ -141,7 +143,7 @@ class Policy:
         self.costs, self.odds = Costs(shares), Odds()
         self._speedup = 1.0  # of recent rounds over plain decoding
         self._head_rounds = 0
-        self._head_means = [0.0, 0.0, 0.0]  # accepted, verified and steps in the head's rounds
+        self._head_means = [0.6, 1.0, 1.0]  # accepted, verified and steps in the head's rounds
         self._probe, self._plain = Backoff(*PROBE_GAPS), Backoff(*PLAIN_GAPS)
 
     def plan(self, wishes: Sequence[tuple[Speculation, int]], other_rows: int = 0) -> list[Limit]:
@@ -170,7 +172,7 @@ class Policy:
                     lookup_depth=min(speculation.lookup_depth, room),
                     n_min=speculation.n_min,
                     p_min=speculation.p_min,
-                    head_gain=priced.head_gain if depth else 0.0,
+                    head_gain=bool(depth) * (PROBE_GAIN if probing else priced.head_gain),
                     odds=self.odds if live else None,
                 )
             )
@@ -191,11 +193,13 @@ class Policy:
         )
 
     def _pays(self, steering: str, priced: Limit, count: int) -> bool:
+        if self._head_rounds < TRIAL_ROUNDS:
+            return True
         if steering == "live":
             return replace(priced, depth=1, odds=self.odds).wants_more(())
         accepted, verified, steps = self._head_means
         drafting = self.costs.of(count * (1 + verified), steps)
-        return self._head_rounds < TRIAL_ROUNDS or (1 + accepted) * self.costs.of(count) >= drafting
+        return (1 + accepted) * self.costs.of(count) >= drafting
 
     def observe(self, outcomes: Sequence[Outcome], seconds: float | None) -> None:
         """`seconds` is None for a round that also held some prompt."""
@@ -204,7 +208,7 @@ class Policy:
                 accepted = min(outcome.accepted, outcome.from_head)
                 self.odds.observe(outcome.confidences, outcome.from_head, accepted)
                 self._head_rounds += 1
-                rate = max(0.04, 1 / self._head_rounds)
+                rate = max(0.04, 1 / (self._head_rounds + 4))
                 latest = accepted, outcome.from_head, outcome.steps
                 means = zip(self._head_means, latest, strict=True)
                 self._head_means = [mean + rate * (value - mean) for mean, value in means]

@@ -29,6 +29,8 @@ class Draft(NamedTuple):
 
 NO_DRAFT = Draft(mx.array([], mx.int32), ())
 NO_CACHE = ModelCache([])
+# Unfused attention stores a score for each row and position, so chunks shrink as a prompt grows.
+MOST_SCORES = 2**24
 
 
 class Verdict(NamedTuple):
@@ -108,6 +110,7 @@ class Sequence:
 
     def next_feed(self, chunk: int) -> int:
         """How many prompt tokens the next pass takes."""
+        chunk = min(chunk, MOST_SCORES // (self.cached + 1) + 1)
         ahead = (pause - self.cached for pause in self.pauses if pause > self.cached)
         return min(chunk, next(ahead, self.pending))
 

@@ -47,7 +47,15 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
     if not is_hub_id(name):
         raise ModelError(f"{name} does not exist, and is not a Hub id (owner/name).")
     with _explained(name):
-        hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
+        try:
+            hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
+        except (errors.OfflineModeIsEnabled, httpx2.TransportError):
+            # Another library may have cached all that matters, and left out a few small files.
+            cached = hub.try_to_load_from_cache(name, "config.json")
+            if not isinstance(cached, str) or missing_files(Path(cached).parent):
+                raise
+            log.warning("The Hub cannot be reached, so %s is used as far as it is cached.", name)
+            return Path(cached).parent
         entries = hub.HfApi().list_repo_tree(name, recursive=True)
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
         wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]

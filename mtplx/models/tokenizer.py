@@ -25,6 +25,8 @@ class Tokenizer:
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
         self.end_tokens: frozenset[int] = frozenset(wrapped.eos_token_ids)
+        # Decoding is in every round, and transformers' layer over it takes most of its time.
+        self._decoder = getattr(wrapped, "backend_tokenizer", wrapped)
 
     @classmethod
     def load(cls, folder: Path, end_tokens: Any, trust_remote_code: bool = False) -> "Tokenizer":
@@ -66,7 +68,7 @@ class Tokenizer:
         return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.wrapped.decode(list(tokens)))
+        return str(self._decoder.decode(list(tokens), skip_special_tokens=False))
 
     def render(
         self,

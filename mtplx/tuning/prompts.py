@@ -77,6 +77,7 @@ def _from_json(line: str, where: str) -> Prompt:
         and isinstance(entry, list)
         and all(isinstance(m, dict) and "role" in m for m in entry)
     ):
+        entry = [{**message, "role": str(message["role"]).strip().lower()} for message in entry]
         answered = len(entry) > 1 and entry[-1]["role"] == "assistant"
         return Prompt(kind, entry[:-1] if answered else entry)
     raise OptionError(f'{where} needs a "prompt" string or a "messages" list.')

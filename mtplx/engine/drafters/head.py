@@ -13,6 +13,7 @@ from mtplx.kernels.sampling import Draw
 from mtplx.models.loader import Loaded
 
 BACKLOG = 48  # rows that may wait for the head's next draft before they are cached on their own
+FOLDED_ROWS = 4  # more than these are cheaper to cache apart, as keys and values alone
 GPU_BURST = 4  # steps between looks at the gate, since each look stalls the device
 
 
@@ -62,6 +63,9 @@ class HeadDrafter:
         if not started:
             return [NO_DRAFT] * len(chains)
         kind = self._head.kind
+        for sequence in (chain.sequence for chain in started):
+            if sequence.cached - sequence.drafting[kind].seen > FOLDED_ROWS:
+                self._fill(sequence, sequence.cached, dispatch=False)
         # The first step also catches up on what the trunk has settled since the last draft.
         self._step(active, [self._take(c.sequence, len(c.sequence.tokens)) for c in active])
         caches = [chain.sequence.drafting[kind].cache for chain in started]
@@ -75,7 +79,8 @@ class HeadDrafter:
         for cache in caches:
             cache.commit(0)
         drafts = [self._finish(chain) if chain.length else NO_DRAFT for chain in chains]
-        mx.async_eval([draft.tokens for draft in drafts])  # runs while Python builds the pass
+        if self._backend.on_gpu:  # on a CPU it would only take a core from Python
+            mx.async_eval([draft.tokens for draft in drafts])
         return drafts
 
     def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
@@ -107,12 +112,13 @@ class HeadDrafter:
         if self._head.kind in sequence.drafting:
             self._fill(sequence, sequence.cached + self._head.first_token)
 
-    def _fill(self, sequence: Sequence, end: int) -> None:
+    def _fill(self, sequence: Sequence, end: int, dispatch: bool = True) -> None:
         state = sequence.drafting[self._head.kind]
         if end > state.seen:
             tokens, states, span = self._take(sequence, end)
             self._head.fill(tokens, states, [span])
-            mx.async_eval(state.cache.arrays(), state.backlog)
+            if dispatch:  # or a graph that nothing needs yet would hold on to the trunk's states
+                mx.async_eval(state.cache.arrays(), state.backlog)
 
     def _take(self, sequence: Sequence, end: int) -> tuple[mx.array, mx.array, Span]:
         """The head's unread tokens before `end`, with the states before them."""

@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map_with_path
 
-from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix
+from mtplx.kernels.cpu.modules import FusedLayer, FusedNorm, PackedMatrix
 from mtplx.kernels.interface import Layer, Projection
 from mtplx.kernels.sampling import Draw
 from mtplx.kernels.stock import StockBackend, bits_for, group_size_for
@@ -60,6 +60,8 @@ class CpuBackend(StockBackend):
         super().prepare(module, bits)
 
     def _pack(self, leaf: Any, bits: int | None) -> Any:
+        if type(leaf) is nn.RMSNorm and leaf.weight.size % 8 == 0:
+            return FusedNorm(self.library, leaf)
         if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf)):
             matrix = self.library.quantize(leaf.weight, bits, size)
         elif (

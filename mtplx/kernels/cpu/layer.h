@@ -2,12 +2,14 @@
 // Optional query and key norms and an output gate make it Qwen's layer as well as Llama's.
 #pragma once
 
+#include <span>
+
 #include "attention.h"
 #include "matmul.h"
 
 namespace mtplx {
 
-inline void rms_norm(const float* x, const std::vector<float>& gain, float eps, float* out) {
+inline void rms_norm(const float* x, std::span<const float> gain, float eps, float* out) {
   const int width = gain.size();
   Floats squares{};
   for (int i = 0; i < width; i += kLanes) squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);

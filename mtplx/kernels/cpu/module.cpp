@@ -139,6 +139,17 @@ mx::array lookup(Weights m, const mx::array& tokens) {
   return Kernel::call("Lookup", {dense(tokens, mx::int32)}, {shape}, {mx::float32}, body)[0];
 }
 
+mx::array normalise(const mx::array& x, const mx::array& gain, float eps) {
+  const size_t width = gain.size();
+  require(size_t(x.shape(-1)) == width && width % kLanes == 0, "the input's width is not the gain's");
+  auto body = [width, eps, rows = int(x.size() / width)](const Buffers& in, const Buffers& out) {
+    for_rows(rows, [&](size_t row) {
+      rms_norm(in.at<float>(0) + row * width, {in.at<float>(1), width}, eps, out.at<float>(0) + row * width);
+    });
+  };
+  return Kernel::call("Norm", {dense(x), dense(gain)}, {x.shape()}, {mx::float32}, body)[0];
+}
+
 std::shared_ptr<Layer> make_layer(const std::vector<Weights>& m, const std::vector<std::vector<float>>& gains,
                                   const std::vector<float>& frequencies, int heads, int kv_heads, float eps) {
   require(m.size() == 7 && gains.size() == 4, "a layer has seven matrices and four gains");
@@ -212,6 +223,7 @@ NB_MODULE(mtplx_cpu, module) {
   module.def("use_threads", [](int threads) { pool().grow(threads); });
   module.def("repack", repack);
   module.def("quantize", quantize);
+  module.def("norm", normalise);
   module.def("layer", make_layer);
   module.def("sample", run_sample, "logits"_a, "draws"_a, "ids"_a = nb::none());
   module.def("distribution", run_distribution);

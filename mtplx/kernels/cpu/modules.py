@@ -36,6 +36,18 @@ class PackedMatrix(nn.Module):
         return rows
 
 
+class FusedNorm(nn.Module):
+    """Stands in for nn.RMSNorm, which on a CPU is ten small operations."""
+
+    def __init__(self, library: ModuleType, stock: Any) -> None:
+        super().__init__()
+        self.kernel, self.weight, self.eps = library.norm, stock.weight, stock.eps
+
+    def __call__(self, x: mx.array) -> mx.array:
+        normed: mx.array = self.kernel(x, self.weight, self.eps)
+        return normed
+
+
 class PagedCache(AppendOnlyCache):
     """Keys and values as attention.h lays them out. The kernel appends in place."""
 

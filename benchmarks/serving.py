@@ -1,0 +1,121 @@
+"""Start `mtplx serve` on loopback, and measure its prefix cache or soak it. Linux only.
+
+python benchmarks/serving.py turns|soak [options of mtplx serve]
+"""
+
+import argparse
+import contextlib
+import inspect
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from mtplx.paths import cache_folder
+
+SOURCE = inspect.getsource(argparse)
+SOAK_REQUESTS, SOAK_WARM_UP, SOAK_CLIENTS = 1000, 300, 6
+
+
+@contextlib.contextmanager
+def server(cache: str) -> Iterator[tuple[httpx.Client, int]]:
+    command = [sys.executable, "-m", "mtplx", "serve", "--port", "0", *sys.argv[2:]]
+    env = {**os.environ, "MTPLX_CACHE": cache}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            assert process.stderr
+            for line in process.stderr:
+                print(line, end="", file=sys.stderr)
+                if found := re.search(r" at (http://\S+)", line):
+                    threading.Thread(target=process.stderr.read, daemon=True).start()
+                    yield httpx.Client(base_url=found[1], timeout=600), process.pid
+                    break
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def turns(cache: str) -> None:
+    def ask(client: httpx.Client, label: str, messages: list[Any], **more: Any) -> Any:
+        body = {"messages": messages, "max_tokens": 32, "seed": 0, **more}
+        reply = client.post("/v1/chat/completions", json=body).json()
+        print(
+            "{}: {cache_n} cached, {prompt_n} read, first token in {prompt_ms:.0f} ms".format(
+                label, **reply["timings"]
+            )
+        )
+        return reply["choices"][0]["message"]
+
+    def after(reply: Any, question: str) -> list[Any]:
+        return [*first, reply, {"role": "user", "content": question}]
+
+    first = [{"role": "user", "content": f"{SOURCE[:17500]}\n\nWhat does this module do?"}]
+    with server(cache) as (client, _):
+        reply = ask(client, "first turn", first)
+        warm = [ask(client, "second turn", after(reply, "Name one of its classes."))]
+    with server(cache) as (client, _):
+        second = after(reply, "Who would use it?")
+        warm.append(ask(client, "second turn after a restart", second))
+        cold = [
+            ask(client, "uncached", turn, cache_prompt=False)
+            for turn in (after(reply, "Name one of its classes."), second)
+        ]
+    print("same text:", warm == cold)
+
+
+def soak_request(client: httpx.Client, number: int) -> str:
+    chance = random.Random(number)
+    start = 2000 * chance.randrange(20)
+    text = SOURCE[start : start + chance.randrange(10, 400)] + str(number)
+    route = chance.choice(["chat/completions", "completions", "responses", "messages"])
+    limit = chance.randrange(1, 12)
+    body: dict[str, Any] = {
+        "messages": [{"role": "user", "content": text}],
+        "prompt": text,
+        "input": text,
+    }
+    body |= {"max_tokens": limit, "max_output_tokens": limit, "stream": chance.random() < 0.5}
+    body["speculative"] = chance.choice([{}, {"mode": "ar"}, {"depth": 2}, {"type": "ngram"}])
+    fate = chance.random()
+    if fate < 0.1:
+        return str(client.post(f"/v1/{route}", content=text).status_code)
+    if fate < 0.2:
+        body[chance.choice([*body, "tools", "stop", "temperature"])] = chance.choice(
+            [[{}], -3, {"a": []}, "x"]
+        )
+    elif fate < 0.3:
+        with client.stream("POST", f"/v1/{route}", json={**body, "stream": True}):
+            return "disconnected"
+    response = client.post(f"/v1/{route}", json=body)
+    return "500" if "The server failed" in response.text else str(response.status_code)
+
+
+def soak(cache: str) -> None:
+    def memory(field: str) -> float:
+        return int(Path(f"/proc/{pid}/status").read_text().split(field)[1].split()[0]) * 1024 / 1e6
+
+    with server(cache) as (client, pid), ThreadPoolExecutor(SOAK_CLIENTS) as pool:
+        outcomes = Counter(pool.map(lambda n: soak_request(client, n), range(SOAK_WARM_UP)))
+        warm = memory("VmRSS:")
+        outcomes.update(
+            pool.map(lambda n: soak_request(client, n), range(SOAK_WARM_UP, SOAK_REQUESTS))
+        )
+        print(dict(outcomes))
+        print(f"MB: {warm:.0f} warm, {memory('VmRSS:'):.0f} last, {memory('VmHWM:'):.0f} peak")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        if (kernels := cache_folder() / "kernels").exists():
+            Path(folder, "kernels").symlink_to(kernels)
+        {"turns": turns, "soak": soak}[sys.argv[1]](folder)
