@@ -24,7 +24,7 @@ class Costs:
         """`shares` were measured by the tuner, and so are trusted more than the defaults."""
         self.shares = list(shares or DEFAULT_SHARES)
         self._log_seconds: float | None = None  # of a one-row pass
-        self._covariance = np.diag([0.3, *[0.03 if shares else 0.1] * 3]) ** 2
+        self._covariance = np.diag([0.3, *([0.03] * 3 if shares else [0.25, 0.1, 0.1])]) ** 2
         self._unread: list[tuple[int, int, float]] = []
         self._drift = np.diag([0.03, *[0.002] * 3]) ** 2
 
