@@ -212,3 +212,17 @@ def test_the_budget_sets_the_context_window(llama):
     assert budget.sequence(window) <= budget.caches < budget.sequence(window + 2)
     with pytest.raises(mtplx.OptionError, match=f"room for {window} tokens"):
         budget.context_window(8192, window + 1)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family):
+    model = mtplx.load(checkpoint(family))
+    engine, job = model.engine, (list(words(0).encode()), model.options(**OPTIONS))
+    sequence = engine.start(*job)
+    while sequence.stats.generated_tokens < 4:
+        engine.step([sequence])
+    engine.remember(sequence)
+    sequence.forget()
+    assert engine.step([sequence])[0].tokens, "one pass is enough"
+    list(engine.stream(sequence))
+    assert sequence.result.tokens == model.new_engine().generate(*job).tokens

@@ -11,6 +11,7 @@ import httpx
 import openai
 import pytest
 
+from mtplx.paths import cache_folder
 from tests import tiny
 from tests.scripted import eventually, say, server_process
 
@@ -382,9 +383,7 @@ def test_one_failing_request_harms_no_other(http, server):
 
 
 def test_sigterm_drains_and_a_restart_or_a_rest_costs_no_prefill(folder, tmp_path):
-    (tmp_path / "kernels").symlink_to(
-        os.path.expanduser(os.environ.get("MTPLX_CACHE", "~/.cache/mtplx")) + "/kernels"
-    )
+    (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
     options, env = ["--model", folder, "--depth", 2], {**os.environ, "MTPLX_CACHE": str(tmp_path)}
     body = {**HELLO, "messages": [user("word " * 100)], "max_tokens": 1000}
     with server_process(*options, env=env) as process:

@@ -71,6 +71,7 @@ class Sequence:
 
     def forget(self) -> None:
         """Let go of all that can be worked out again from the tokens."""
+        self.decoding = False  # until a pass has produced a token
         self.cache = NO_CACHE
         self.cached = 0  # how many of `tokens` the cache holds
         self.drafting: dict[str, Any] = {}  # each drafter's own state
@@ -90,10 +91,6 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that the target has not seen: one, once the prompt is in."""
         return len(self.tokens) - self.cached
-
-    @property
-    def decoding(self) -> bool:
-        return self.stats.generated_tokens > 0 and self.pending == 1
 
     @property
     def room(self) -> int:
@@ -139,6 +136,7 @@ class Sequence:
         self.cached += kept
         if not emitted:
             return Piece()
+        self.decoding = True
         if finish and not self._stops.matched:
             texts[-1] += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
         accepted = min(emitted, len(verdict.tokens) - 1)

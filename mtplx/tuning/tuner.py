@@ -80,6 +80,11 @@ class Tuner:
             )
         laps, best = race.counted, race.winner()
         rows = {s: setting_row(laps, s, track.records[s].total) for s in track.records}
+        for row in rows.values():  # settings that left early ran at other times, so scale them
+            row |= {
+                f"tok_s{end}": rows[PLAIN]["tok_s"] * row[f"speedup{end}"]
+                for end in ("", "_low", "_high")
+            }
         # The table has one row for each depth, and the winner's is among them.
         by_depth = [best if setting.depth == best.depth else setting for setting in by_depth]
         backend = self._model.loaded.backend
