@@ -67,9 +67,8 @@ def forge(
     if start:
         trainer.start_from(start)
     trainer.train(minutes * 60, work / "checkpoint.pt")
-    weights = {name: value.numpy() for name, value in trainer.network.state_dict().items()}
     frequent = tokens_by_frequency(examples, loaded.vocabulary_size)[:DRAFT_VOCABULARY]
-    save_head(weights, frequent, target.model.args, out)
+    save_head(trainer.weights(), frequent, target.model.args, out)
 
 
 @click.command()

@@ -84,6 +84,7 @@ class Trainer:
             ]:
                 norm.weight.copy_(norm(x).square().mean(0).rsqrt())
             self.network.norm.weight.copy_(wanted.square().mean(0).sqrt())
+        self._start: dict[str, Tensor] = {}
         parameters = list(self.network.parameters())
         self._optimizers = [
             Muon([p for p in parameters if p.ndim == 2], MATRIX_RATE),
@@ -92,9 +93,15 @@ class Trainer:
 
     def start_from(self, checkpoint: Path) -> None:
         """Go on from an earlier run's head, more gently than from nothing."""
-        self.network.load_state_dict(torch.load(checkpoint)[2][0])
+        self._start = torch.load(checkpoint)[2][0]
+        self.network.load_state_dict(self._start)
         for optimizer in self._optimizers:
             optimizer.defaults["lr"] *= WARM_START_RATE
+
+    def weights(self) -> dict[str, Any]:
+        """After a warm start, halfway back to it: each run has overfitted in its own direction."""
+        trained = self.network.state_dict()
+        return {n: w.lerp(self._start.get(n, w), 0.5).numpy() for n, w in trained.items()}
 
     def train(self, seconds: float, checkpoint: Path) -> None:
         parts: list[Any] = [self.network, *self._optimizers]
