@@ -136,6 +136,20 @@ def test_drafts_that_do_not_pay_are_given_up(steered):
     )  # rows cost as much as passes
 
 
+def test_a_full_batch_is_not_probed_all_the_time():
+    """With four streams a row costs most of a token, so a middling head should rest."""
+    policy, chance, drafting_rounds = Policy([0.12, 0.15, 0.2]), random.Random(0), 0
+    for _ in range(400):
+        depth = policy.plan([(LIVE, 99)] * 4)[0].depth > 0
+        outcomes = [
+            Outcome(depth, depth * (chance.random() < 0.5), depth, [0.5] * depth, depth)
+            for _ in range(4)
+        ]
+        policy.observe(outcomes, 1 + 0.36 + depth * (4 * 0.27 + 0.2))
+        drafting_rounds += depth
+    assert drafting_rounds < 40
+
+
 @pytest.mark.parametrize("steered", [LIVE, GUARDED])
 def test_drafting_comes_back_when_it_pays_again(steered):
     assert simulate(steered, lambda chance, done: 0.02 if done < 1000 else 0.95) > 1.45

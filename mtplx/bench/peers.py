@@ -78,6 +78,8 @@ def _server(url: str) -> Side:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if not options.sampling.temperature:  # or a peer may sort the vocabulary for nothing
+            body |= {"top_k": 1, "top_p": 1, "min_p": 0}
         count = 0
         for line in _request(f"{base}/chat/completions", body):
             if line.startswith(b"data: {"):

@@ -43,7 +43,12 @@ def print_json(value: Any) -> None:
 
 def cell(row: Mapping[str, Any], column: str) -> str:
     value, form = row.get(column), FORMATS.get(column, "{}")
-    if value is None or (column == "acceptance" and not value and row.get("depth") == 0):
+    if value is None or (
+        column == "acceptance"
+        and not value
+        and row.get("tokens_per_forward") == 1
+        and not row.get("depth")
+    ):
         return "-"
     if isinstance(value, bool):
         return "yes" if value else "no"

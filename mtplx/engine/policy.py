@@ -212,8 +212,6 @@ class Policy:
                 latest = accepted, outcome.from_head, outcome.steps
                 means = zip(self._head_means, latest, strict=True)
                 self._head_means = [mean + rate * (value - mean) for mean, value in means]
-                if 1 + accepted > self.costs.of(1 + outcome.from_head, outcome.steps):
-                    self._probe.reset()
         if outcomes and seconds is not None:
             rows = sum(1 + outcome.verified for outcome in outcomes)
             steps = max(outcome.steps for outcome in outcomes)
@@ -221,3 +219,5 @@ class Policy:
             tokens = sum(1 + outcome.accepted for outcome in outcomes) / len(outcomes)
             speedup = tokens * self.costs.of(len(outcomes)) / self.costs.of(rows, steps)
             self._speedup += 0.05 * (speedup - self._speedup)
+            if steps and speedup > 1:  # the whole round paid, not just one sequence in it
+                self._probe.reset()

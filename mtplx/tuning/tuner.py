@@ -26,6 +26,7 @@ STATIC_DEPTH = 3  # what other engines use untuned
 GATES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 DEEP, DEEP_GATE = 16, 0.5  # the longest gated draft, and the loosest gate that it is tried with
 GATE_MARGIN = 1.02  # the predicted gain that is worth a gate's syncs
+ROUNDS_TO_COMPARE = 400  # with fewer, one way of sampling drafts looks better only by luck
 LONG_CONTEXT = 2048
 DRAFT_VOCABULARY = 49152
 KERNEL_SHARE = 0.25  # of the budget, and on top of it
@@ -190,6 +191,8 @@ class Tuner:
         def speed(survey: Speculation, depth: int, p_min: float) -> float:
             return predicted_speed(track.records[survey].outcomes, tables, depth, p_min)
 
+        if len(track.records[surveys[0]].outcomes) < ROUNDS_TO_COMPARE:
+            surveys = surveys[:1]
         by_depth = []
         for depth in depths:
             speeds = {
