@@ -126,6 +126,7 @@ def _speculation(values: Values, located: Located, profile: Profile | None) -> S
         p_min=tuned.p_min if tuned else p_min or 0.0,
         sampling=values.get("spec_draft_sampling", profile.sampling if profile else "coupled"),
         steering="fixed" if fixed or not with_head else "live" if live else "guarded",
+        draft_temperature=located.pack.file.draft_temperature,
         draft_vocab=values.get("draft_vocab", profile.draft_vocab if profile else 0),
         greedy_fence=values.get("greedy_max_context", GREEDY_FENCE),
         grammar=values.get("draft_grammar"),

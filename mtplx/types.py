@@ -88,6 +88,7 @@ class Speculation:
     sampling: str = "coupled"
     # "guarded" is the fixed depth while it pays; "live" decides draft by draft.
     steering: Literal["fixed", "guarded", "live"] = "fixed"
+    draft_temperature: float = 1.0  # as a share of the target's
     draft_vocab: int = 0  # how many of the low token ids a head drafts from; 0 is all
     greedy_fence: int = GREEDY_FENCE  # 0 lifts it
     grammar: Grammar | None = None  # for drafts only

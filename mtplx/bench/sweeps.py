@@ -61,8 +61,9 @@ def p_min_sweep(bench: Bench) -> list[Row]:
 def sampling_sweep(bench: Bench) -> list[Row]:
     head, rows = replace(bench.head_at_depth(), greedy_fence=0), []
     settings = [replace(head, sampling=how) for how in ("greedy", "coupled", "probabilistic")]
+    chosen = bench.model.values.get("temperature")
     for kind, prompts in bench.workloads("code", "prose"):
-        for temperature in TEMPERATURES:
+        for temperature in TEMPERATURES if chosen is None else [chosen]:
             run = bench.run(settings, prompts, bench.options(temperature=temperature))
             rows += [{"workload": kind, "temperature": temperature, **run.row(s)} for s in settings]
     return rows

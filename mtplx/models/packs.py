@@ -39,6 +39,7 @@ class PackFile(pydantic.BaseModel, extra="forbid", frozen=True):
     ] = "8"
     mtp_depth_max: Depth | None = None
     mtp_depth_default: Depth | None = None
+    draft_temperature: Annotated[float, pydantic.Field(gt=0, le=2)] = 1.0
     download_gb: float | None = None
     memory_gib: float | None = None
     mac_preference: int | None = None

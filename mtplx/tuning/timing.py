@@ -44,7 +44,15 @@ def fixed(model: Model, depth: int, p_min: float = 0.0, sampling: str = "coupled
     if not depth:
         return Speculation()
     assert kind
-    return Speculation(mode="mtp", sources=(kind,), depth=depth, p_min=p_min, sampling=sampling)
+    sharpness = model.located.pack.file.draft_temperature
+    return Speculation(
+        mode="mtp",
+        sources=(kind,),
+        depth=depth,
+        p_min=p_min,
+        sampling=sampling,
+        draft_temperature=sharpness,
+    )
 
 
 class Track:

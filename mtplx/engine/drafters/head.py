@@ -41,9 +41,10 @@ class Chain:
 
     def draw(self, ahead: int) -> Draw:
         draw, sampling = self.sequence.draw(ahead), self.sequence.draft_sampling
-        if sampling == "probabilistic":
-            return draw._replace(key=self.sequence.fresh_key("draft", ahead))
-        return draw._replace(temperature=0.0) if sampling == "greedy" else draw
+        # A weak head does better to heed the noise less than the target does.
+        share = 0 if sampling == "greedy" else self.sequence.options.speculation.draft_temperature
+        key = self.sequence.fresh_key("draft", ahead) if sampling == "probabilistic" else draw.key
+        return draw._replace(temperature=draw.temperature * share, key=key)
 
     def heard(self) -> list[float]:
         return [value for part in self.confidences for value in to_list(part)]
