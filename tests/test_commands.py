@@ -81,7 +81,12 @@ def test_chat_keeps_and_clears_its_history(cli, checkpoint, monkeypatch):
         "Be brief",
         input="a\nb\n/clear\nc\n/exit\nd\n",
     )
-    assert seen == [["system", "user"], ["system", "user", "assistant", "user"], ["system", "user"]]
+    conversations = [roles for roles in seen if roles[0] == "system"]  # less the template's probe
+    assert conversations == [
+        ["system", "user"],
+        ["system", "user", "assistant", "user"],
+        ["system", "user"],
+    ]
 
 
 def test_models_and_inspect(cli, checkpoint):

@@ -412,7 +412,7 @@ def test_a_small_model_drafts(checkpoint, tmp_path, family):
 def test_a_round_waits_for_the_device_once(checkpoint, monkeypatch):
     from tests.conftest import load_stock
 
-    model, waits = load_stock(checkpoint("qwen3_5")), []
+    model, waits = load_stock(checkpoint("qwen3_5"), cache_prompt=False), []
     evaluate = mx.eval
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
     stats = model.generate(PROMPT, depth=3, max_tokens=30, ignore_eos=True).stats

@@ -32,7 +32,7 @@ def draft_logits(model):
     states, own = head.read(trunk_pass(model, tiny.TOKENS[:20], cache)), head.new_cache(cache)
     logits = []
     for tokens in (tiny.TOKENS[1:21], tiny.TOKENS[21:22], tiny.TOKENS[22:23]):
-        scores, states = head.step(mx.array(tokens), states, [Span(own, len(tokens))])
+        scores, states, _ = head.step(mx.array(tokens), states, [Span(own, len(tokens))])
         logits.append(np.array(scores[0].astype(mx.float32)))
     return np.stack(logits)
 

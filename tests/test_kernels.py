@@ -1,5 +1,6 @@
 """The C++ kernels against MLX's own operations."""
 
+import functools
 import platform
 import shutil
 import subprocess
@@ -28,7 +29,9 @@ MATMUL_TOLERANCE, LAYER_TOLERANCE = 2e-4, 2e-3
 
 @pytest.fixture(scope="module")
 def backend():
-    return CpuBackend(build.load())
+    chosen = kernels.select_backend()
+    assert isinstance(chosen, CpuBackend)
+    return chosen
 
 
 def close(ours, theirs, tolerance):
@@ -166,11 +169,8 @@ def test_each_instruction_set_on_two_threads(tmp_path, form):
 def test_without_a_compiler_it_says_so_once_and_runs_on_stock(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    kernels._cpu_backend.cache_clear()
-    try:
-        assert [kernels.select_backend().name for _ in range(2)] == ["mlx", "mlx"]
-    finally:
-        kernels._cpu_backend.cache_clear()
+    monkeypatch.setattr(kernels, "_cpu_backend", functools.cache(kernels._cpu_backend.__wrapped__))
+    assert [kernels.select_backend().name for _ in range(2)] == ["mlx", "mlx"]
     assert caplog.text.count("Install one") == 1
 
 
