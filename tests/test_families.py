@@ -121,8 +121,9 @@ def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
     features = trunk_pass(model, PROMPT[:2], cache)
     step = head.step(mx.array(PROMPT[1:3]), head.read(features), [Span(head.new_cache(cache), 2)])
     assert features.hidden.dtype == step.logits.dtype == step.state.dtype == getattr(mx, dtype)
-    drafted = model.generate(PROMPT, depth=3)
-    assert drafted.tokens == model.generate(PROMPT, depth=0).tokens
+    sampled = {"temperature": 0.5, "seed": 1}  # greedy text can fall into a loop with no rejections
+    drafted = model.generate(PROMPT, depth=3, **sampled)
+    assert drafted.tokens == model.generate(PROMPT, depth=0, **sampled).tokens
     assert 0 < drafted.stats.accepted < drafted.stats.drafted
 
 
