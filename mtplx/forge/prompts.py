@@ -83,7 +83,34 @@ PROGRAMS = _items("""
     a logger; a timer; a file downloader; an event emitter; a login form; linear regression;
     matrix multiplication; a Caesar cipher; an email validator; a student gradebook;
     a deck of cards""")
+JOBS = _items("""
+    counts the vowels in a string; checks whether two words are anagrams; computes a power;
+    converts a decimal number to binary; finds the longest word in a sentence; swaps two variables;
+    returns the digits of a number; checks whether a year is a leap year; transposes a matrix;
+    finds two numbers that add up to a target; computes the edit distance of two strings;
+    finds the longest common prefix; returns all permutations of a list; parses a URL;
+    capitalizes each word; computes compound interest; finds the median; truncates long text;
+    calculates the area of a triangle; counts the days between two dates; lists the files in a
+    folder; retries a failing call; groups records by a key; splits a list into chunks; finds the
+    missing number in a range; computes a moving average; converts snake case to camel case;
+    checks whether a number is a perfect square; finds the maximum subarray sum; reads a
+    configuration file; converts miles to kilometres; generates Pascal's triangle; rolls dice;
+    finds the intersection of two lists; detects a cycle in a graph; solves the knapsack problem;
+    makes change with the fewest coins; finds the prime factors of a number; hashes a password;
+    pads a string to a given width; extracts phone numbers from text; computes the distance between
+    two points; returns the height of a tree; converts a hex colour to RGB; scores a quiz;
+    sends an HTTP request and returns the JSON; inverts a dictionary; solves a quadratic equation;
+    removes punctuation from text; finds the first character that does not repeat; plots a chart;
+    calculates the total price with tax; checks whether a list is sorted; caches its results""")
+THINGS = _items("""
+    a car; an employee; a rectangle; a book; a playlist; a recipe; a parking lot; a hotel booking;
+    a fraction; a vector; a contact list; a vending machine; a game character; a thermostat;
+    an invoice; a calendar event; a polynomial; a ring buffer; a user profile; a traffic light""")
 CODE = _items("""
+    Write a {language} function that {job}.; Write a Python function that {job}.;
+    I need a {language} function that {job}.; Create a {language} program that {job}.;
+    Write a Python function that {job} and then {action} {data}.; Implement {program} in Python.;
+    Write a {language} class that represents {thing}, with a few useful methods.;
     Write a {language} function that {action} {data}.; Implement {program} in {language}.;
     Write a {language} program that {action} {data}, with an example.;
     How do I write {program} in {language}? Show the code.; Write a {language} class for {program}.;
@@ -115,16 +142,16 @@ def _standard_library() -> tuple[list[str], list[str]]:
 
 
 def conversations(words: list[str], seed: int) -> Iterator[list[Message]]:
-    """An endless, repeatable stream, a little under half of it code. `words` add odd topics."""
+    """An endless, repeatable stream, half of it code. `words` add odd topics."""
     rng = random.Random(seed)
     tasks, sources = _standard_library()
     slots = {
         "subject": SUBJECTS, "other": SUBJECTS, "reader": READERS, "person": PEOPLE,
         "event": EVENTS, "word": words, "language": LANGUAGES, "action": ACTIONS, "data": DATA,
-        "program": PROGRAMS, "task": tasks, "source": sources,
+        "job": JOBS, "thing": THINGS, "program": PROGRAMS, "task": tasks, "source": sources,
     }  # fmt: skip
     while True:
-        template = rng.choice(CODE if rng.random() < 0.45 else PROSE)
+        template = rng.choice(CODE if rng.random() < 0.5 else PROSE)
         text = template.format(**{slot: rng.choice(choices) for slot, choices in slots.items()})
-        system = [{"role": "system", "content": rng.choice(SYSTEM)}] if rng.random() < 0.4 else []
+        system = [{"role": "system", "content": rng.choice(SYSTEM)}] if rng.random() < 0.25 else []
         yield [*system, {"role": "user", "content": text}]
