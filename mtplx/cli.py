@@ -7,7 +7,19 @@ from typing import Any
 import click
 
 from mtplx import __version__
-from mtplx.commands import bench, chat, doctor, inspect, models, pull, report, run, serve, tune
+from mtplx.commands import (
+    bench,
+    chat,
+    doctor,
+    forge,
+    inspect,
+    models,
+    pull,
+    report,
+    run,
+    serve,
+    tune,
+)
 from mtplx.types import MtplxError
 
 
@@ -41,6 +53,6 @@ def main() -> None:
 
 for command in (
     *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
-    *(models.models, pull.pull, inspect.inspect),
+    *(models.models, pull.pull, inspect.inspect, forge.forge),
 ):
     main.add_command(command)

@@ -1,12 +1,13 @@
 """Read files as people save them, and write ours so that a crash leaves the old or the new."""
 
 import codecs
+import contextlib
 import difflib
 import json
 import os
 import tempfile
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,14 +74,23 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is whole."""
     path = path.resolve()  # a symlinked file stays a symlink
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         fresh = Path(scratch, path.name)
-        with fresh.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        try:
+            yield fresh
+        except RuntimeError as error:  # how MLX reports a failed write
+            raise OSError(f"Cannot write {path}: {error} Is the disk full?") from error
+        with fresh.open("rb") as file:
             os.fsync(file.fileno())
         if path.exists():
             fresh.chmod(path.stat().st_mode)
         fresh.replace(path)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as fresh:
+        fresh.write_text(text, encoding="utf-8")

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "attention.h"
+#include "gemm.h"
 #include "matmul.h"
 
 using namespace mtplx;
@@ -22,6 +23,7 @@ static void expect(bool sound, const char* what) {
 static void check_matmul(int bits, int rows) {
   const int outputs = 37, inputs = 192;
   Matrix matrix(outputs, inputs, bits, 64);
+  matrix.place();
   matrix.quantize(noise(outputs * inputs).data());
   std::vector<float> x = noise(rows * inputs), all(rows * outputs), alone(outputs), weights(inputs);
   Activations activations;
@@ -62,11 +64,25 @@ static void check_attention() {
   }
 }
 
+static void check_gemm(bool lines_first) {
+  const int m = 19, n = 35, depth = 301;
+  std::vector<float> a = noise(m * depth), b = noise(n * depth), out(m * n);
+  gemm({a.data(), 1, m, depth, lines_first}, {b.data(), 1, n, depth, !lines_first}, out.data());
+  for (int at = 0; at < m * n; at++) {
+    double exact = 0;
+    for (int i = at / n, j = at % n, d = 0; d < depth; d++) {
+      exact += lines_first ? a[i * depth + d] * b[d * n + j] : a[d * m + i] * b[j * depth + d];
+    }
+    expect(std::fabs(out[at] - exact) < 0.06, "gemm");
+  }
+}
+
 int main() {
   pool().grow(2);
   for (int bits : {4, 8}) {
     for (int rows : {1, 2, 3, 4, 5, 13, 67}) check_matmul(bits, rows);
   }
   check_attention();
+  for (bool lines_first : {false, true}) check_gemm(lines_first);
   std::puts(kInstructionSet);
 }

@@ -14,11 +14,12 @@ import pytest
 from mlx_lm.models import llama, qwen3_5
 
 from mtplx import kernels
-from mtplx.kernels import sampling
-from mtplx.kernels.cpu import build
+from mtplx.kernels import copies, recurrence, sampling
+from mtplx.kernels.cpu import build, packing
 from mtplx.kernels.cpu.backend import CpuBackend
 from mtplx.kernels.interface import Span
 from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.training import Training
 from mtplx.models.attention import AttentionLayer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
@@ -32,6 +33,13 @@ def backend():
     chosen = kernels.select_backend()
     assert isinstance(chosen, CpuBackend)
     return chosen
+
+
+def packed(backend, weight, bits, group, *affine):
+    matrix = backend.library.matrix(*weight.shape, bits, group)
+    matrix.place()
+    matrix.repack(*affine) if affine else matrix.quantize(weight)
+    return matrix
 
 
 def close(ours, theirs, tolerance):
@@ -48,7 +56,7 @@ def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
         [mx.bfloat16, mx.float16][seed % 2]
     )
     codes, scales, biases = mx.quantize(weight, group, bits)
-    matrix = backend.library.repack(codes, scales, biases, bits, group)
+    matrix = packed(backend, weight, bits, group, codes, scales, biases)
     exact = mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
     ours = matrix.multiply(x)
     assert close(ours, x @ exact.T, MATMUL_TOLERANCE)
@@ -57,18 +65,95 @@ def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
     assert mx.array_equal(matrix.gather([outputs - 1, 0]).multiply(x), ours[:, [outputs - 1, 0]])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantizing_errs_by_half_a_step(backend, bits):
-    weight = mx.random.normal((40, 128), key=mx.random.key(0))
-    weight[3] = 0
-    ours = backend.library.quantize(weight, bits, 64).lookup(mx.arange(40))
+@pytest.mark.parametrize(("bits", "share"), [(4, 0.9), (8, 1.02)])
+def test_quantizing_errs_no_more_than_rounding_between_the_extremes(backend, bits, share):
+    weight = mx.random.normal((400, 128), key=mx.random.key(0))
+    weight[3], weight[4] = 0, 0.25
+    ours = packed(backend, weight, bits, 64).lookup(mx.arange(400))
     groups = weight.reshape(-1, 64)
     step = (groups.max(1) - groups.min(1)) / (2**bits - 1)
-    assert mx.all(mx.abs(ours - weight).reshape(-1, 64).max(1) <= 0.65 * step)
+    assert mx.square(ours - weight).mean() <= share * mx.square(step).mean() / 12
+    assert mx.array_equal(ours[3:5], weight[3:5])
+
+
+def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setattr(packing, "LEAST_CACHED_BYTES", 0)
+
+    def output(seed, revision):
+        mx.random.seed(seed)
+        module = nn.Sequential(nn.Linear(64, 32, bias=False))
+        backend.prepare(module, 8, revision)
+        return module(mx.ones((1, 64))).tolist()
+
+    first = output(0, "a")
+    (file,) = tmp_path.glob("weights/*")
+    assert output(1, "a") == first  # read from the file, since these weights would give another
+    for damaged in (file.read_bytes()[:100], b"\xff" * 64 + file.read_bytes()[64:]):
+        file.write_bytes(damaged)
+        assert output(0, "a") == first
+        assert file.read_bytes() != damaged
+    monkeypatch.setattr(packing, "CACHE_BYTES", file.stat().st_size)
+    assert output(1, "b") != first
+    assert [path == file for path in tmp_path.glob("weights/*")] == [False]
+
+
+@pytest.mark.parametrize(("rows", "kept", "settle"), [(1, 0, True), (4, 2, False), (19, 3, True)])
+def test_the_gated_delta_kernel_matches_stock(backend, rows, kept, settle):
+    mx.random.seed(rows)
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20}
+    net = qwen3_5.GatedDeltaNet(
+        qwen3_5.TextModelArgs(hidden_size=32, linear_value_head_dim=12, **sizes)
+    )
+    memory = recurrence.Memory(
+        *(mx.random.normal(x.shape) for x in recurrence.blank(net, mx.float32))
+    )
+    old, fresh = (
+        recurrence.Rows(*(mx.random.normal((n, width)) for width in (net.conv_dim, 4, 4)))
+        for n in (4, rows)
+    )
+    before = recurrence.advance(net, memory, old.first(kept))[1] if kept else memory
+    wanted, after = recurrence.advance(net, before, fresh)
+    out, ours = backend.replay(net, memory, old, kept, fresh, settle)
+    assert close(out, wanted, 1e-5)
+    assert all(close(a, b, 1e-5) for a, b in zip(ours, after if settle else before, strict=True))
+    _, first = backend.replay(net, memory, old, kept, fresh.first(1), True)
+    if rows > 1:
+        rest = recurrence.Rows(*(part[1:] for part in fresh))
+        assert mx.array_equal(backend.replay(net, first, old, 0, rest, True)[0], out[1:])
+
+
+@pytest.mark.parametrize("favour", ["kernel", "stock"])
+def test_copies_are_favoured_by_the_length_of_their_match(backend, favour):
+    function = backend.favour_copies if favour == "kernel" else copies.favour_copies
+
+    def levels(*context):
+        arrays = mx.zeros((1, 5)), mx.array([9, 8, 7, 1, 4]), mx.array(context), mx.arange(8.0)
+        return function(*arrays, 10).tolist()[0]
+
+    assert levels(1, 2, 9, 3, 2, 8, 7, 1, 2) == [3, 2, 1, 1, 0]
+    assert levels(1) == [0, 0, 0, 1, 0]
+    assert levels(*[1] * 20) == [0, 0, 0, 7, 0]
+
+
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+def test_training_operations_and_their_gradients_match_stock(backend, flips):
+    mx.random.seed(0)
+    a, b = (mx.random.normal((2, lines, 301)) * 0.3 for lines in (19, 35))
+    a, b = a.swapaxes(1, 2) if flips[0] else a, b if flips[1] else b.swapaxes(1, 2)
+    slope = mx.random.normal((2, 19, 35))
+
+    def run(training):
+        function = lambda a, b: training.softmax(training.matmul(a, b, flips))  # noqa: E731
+        value, gradients = mx.vjp(function, [a, b], [slope])
+        return value + gradients
+
+    for ours, theirs in zip(run(backend.training()), run(Training()), strict=True):
+        assert close(ours, theirs, 4e-3)
 
 
 def test_wrong_shapes_are_refused(backend):
-    matrix = backend.library.quantize(mx.ones((4, 64)), 8, 64)
+    matrix = packed(backend, mx.ones((4, 64)), 8, 64)
     with pytest.raises(ValueError, match="width"):
         matrix.multiply(mx.ones((1, 32)))
     with pytest.raises(ValueError, match="out of range"):

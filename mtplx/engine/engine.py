@@ -34,7 +34,7 @@ class Engine:
         self.use(model)
 
     def use(self, model: Loaded) -> None:
-        self.model, self._taps = model, model.head.taps if model.head else ()
+        self.model, self.taps = model, model.head.taps if model.head else ()
         self._head = HeadDrafter(model) if model.head else None
         self.drafter: Drafter = Combined(self._head)
 
@@ -63,7 +63,7 @@ class Engine:
         started = time.perf_counter()
         limits = self._plan(sequences)
         drafts = self.drafter.propose(sequences, limits)
-        verified = verify(self.model.target, sequences, limits, drafts, self._taps)
+        verified = verify(self.model.target, sequences, limits, drafts, self.taps)
         verdicts = accept(self.model.backend, sequences, drafts, verified)
         pieces = list(map(Sequence.commit, sequences, verdicts))
         self.drafter.commit(sequences, verdicts)

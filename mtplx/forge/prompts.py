@@ -1,13 +1,19 @@
 """Varied prompts for a model to answer, so that a head can learn how it writes."""
 
 import ast
+import itertools
+import json
 import random
 import re
 import sysconfig
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import Message
+
+HELD_OUT_EVERY = 16
 
 
 def _items(text: str) -> list[str]:
@@ -141,7 +147,7 @@ def _standard_library() -> tuple[list[str], list[str]]:
     return tasks, sources
 
 
-def conversations(words: list[str], seed: int) -> Iterator[list[Message]]:
+def _built_in(words: list[str], seed: int) -> Iterator[list[Message]]:
     """An endless, repeatable stream, half of it code. `words` add odd topics."""
     rng = random.Random(seed)
     tasks, sources = _standard_library()
@@ -155,3 +161,23 @@ def conversations(words: list[str], seed: int) -> Iterator[list[Message]]:
         text = template.format(**{slot: rng.choice(choices) for slot, choices in slots.items()})
         system = [{"role": "system", "content": rng.choice(SYSTEM)}] if rng.random() < 0.25 else []
         yield [*system, {"role": "user", "content": text}]
+
+
+def built_in(tokenizer: Tokenizer, seed: int, held_out: bool) -> Iterator[list[int]]:
+    """A prompt's text decides which side it is on, so none is on both."""
+    pieces = (tokenizer.decode([token]) for token in range(min(len(tokenizer.wrapped), 20_000)))
+    words = [piece.strip() for piece in pieces if re.fullmatch(r" [a-z]{6,}", piece)]
+    for number, messages in enumerate(_built_in(words or ["things"], seed)):
+        if (zlib.crc32(json.dumps(messages[-1]).encode()) % HELD_OUT_EVERY == 0) == held_out:
+            # Or a model that reasons would never reach its answer.
+            text = tokenizer.render(messages, effort="none" if number % 2 else None)
+            yield tokenizer.encode(text, special_tokens=False)
+
+
+def own(prompts: Sequence[list[int]], seed: int, held_out: bool) -> Iterator[list[int]]:
+    """The user's distinct prompts. Those for training come round again; the others do not."""
+    order = random.Random(0).sample(prompts, len(prompts))
+    if held_out:
+        return iter(order[::HELD_OUT_EVERY])
+    del order[::HELD_OUT_EVERY]
+    return itertools.cycle(random.Random(seed).sample(order, len(order)))

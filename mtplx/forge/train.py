@@ -1,152 +1,119 @@
-"""Distil the trunk into a head, within a time budget, resuming from the last checkpoint."""
+"""Distil the trunk into a head, a step at a time."""
 
-import logging
 import random
-import time
-from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
+from mlx.optimizers import Adam
+from mlx.utils import tree_flatten, tree_unflatten
 
-from mtplx.forge.data import Example
-from mtplx.forge.network import Batch, Network, Shape
+from mtplx.forge.examples import Stored
+from mtplx.forge.muon import Muon
+from mtplx.forge.start import new_head
+from mtplx.forge.unroll import Batch, copy_levels, make_batch, unroll
+from mtplx.kernels.copies import LEVELS
+from mtplx.models.loader import Loaded
+from mtplx.models.weights import Weights
 
-log = logging.getLogger(__name__)
-
-BATCH_EXAMPLES = 16
-LOSS_VOCABULARY = 3072  # the most frequent tokens; each batch adds its own
-LOSS_TEMPERATURE = 0.8
-FEATURE_WEIGHT = 2.0
-MATRIX_RATE, GAIN_RATE = 3e-3, 1e-2
+BATCH_TOKENS = 1500
+LOSS_VOCABULARY = 1536  # the most frequent tokens; each batch adds its own
+TEMPERATURE = 0.8
+AGREEMENT_SHARE = 0.7  # of the loss on tokens; the rest is cross-entropy
+FEATURE_WEIGHT = 5.0
+# The input matrices start near their best, and the layer starts from nothing.
+INPUT_RATE, LAYER_RATE, GAIN_RATE, BONUS_RATE = 6e-4, 2e-3, 5e-3, 2e-2
+WEIGHT_DECAY = 0.1
 WARMUP_STEPS = 10
-WARM_START_RATE = 0.5
-UNROLL_FROM = 0.6  # of the time: from then on the head also trains on its own output
-CHECKPOINT_SECONDS = 60
-
-
-class Muon(torch.optim.Optimizer):
-    """Momentum made orthogonal. torch's own iterates in bfloat16, which crawls on most CPUs."""
-
-    def __init__(self, matrices: list[Any], rate: float) -> None:
-        super().__init__(matrices, {"lr": rate})
-
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        for matrix in group["params"]:
-            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-            update = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.1), 0.9)
-            tall = update.shape[0] > update.shape[1]
-            x = (update.T if tall else update) / (update.norm() + 1e-12)
-            for _ in range(5):  # Newton-Schulz, with the coefficients of Jordan et al.
-                gram = x @ x.T
-                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-            step = group["lr"] * 0.2 * max(matrix.shape) ** 0.5  # as large as AdamW's
-            matrix.mul_(1 - 0.1 * group["lr"]).sub_(x.T if tall else x, alpha=step)
-
-
-def tokens_by_frequency(examples: list[Example], vocabulary: int) -> Any:
-    """Token ids, the most used first. Low ids get a start, since BPE merges common text first."""
-    used = np.concatenate([np.unique(e.tokens[e.prompt_length :]) for e in examples])
-    prior = 10_000 / (np.arange(vocabulary) + 1000)
-    return np.argsort(-(np.bincount(used, minlength=vocabulary) + prior), kind="stable")
-
-
-def make_batch(examples: list[Example], embedding: Tensor) -> tuple[Batch, Tensor]:
-    """The head's inputs, and the hidden states that it should predict."""
-    lengths = [len(e.hidden) - 1 for e in examples]
-    answer_lengths = [len(e.hidden) - int(e.prompt_length) + 1 for e in examples]
-    ends = np.cumsum(lengths)
-    answers = torch.cat([torch.arange(e - n, e) for e, n in zip(ends, answer_lengths, strict=True)])
-    tokens = torch.tensor(np.concatenate([e.tokens[1:-1] for e in examples]))
-    hidden = torch.tensor(np.concatenate([e.hidden[:-1] for e in examples])).float()
-    wanted = torch.tensor(np.concatenate([e.hidden[1:] for e in examples]))[answers].float()
-    positions = torch.cat([torch.arange(n) for n in lengths])
-    return Batch(embedding[tokens], hidden, positions, lengths, answers, answer_lengths), wanted
+CHAIN_FROM = 0.75  # of the time: from then on the head also trains on its own output
 
 
 class Trainer:
-    def __init__(self, shape: Shape, examples: list[Example], embedding: Any, output: Any) -> None:
-        """`embedding` and `output` are the trunk's, as [vocabulary, width]."""
-        torch.manual_seed(0)
-        torch.set_flush_denormal(True)  # tiny probabilities would slow every matmul
-        self.network, self._examples = Network(shape), examples
-        self._embedding, self._output = torch.from_numpy(embedding), torch.from_numpy(output)
-        self._frequent = tokens_by_frequency(examples, len(output))[:LOSS_VOCABULARY]
-        batch, wanted = make_batch(examples[:64], self._embedding)
-        self._variance = wanted.var(0).mean()
-        with torch.no_grad():  # start with every input feature at the same scale
-            for norm, x in [
-                (self.network.pre_fc_norm_embedding, batch.embedded),
-                (self.network.pre_fc_norm_hidden, batch.hidden),
-            ]:
-                norm.weight.copy_(norm(x).square().mean(0).rsqrt())
-            self.network.norm.weight.copy_(wanted.square().mean(0).sqrt())
-        self._start: dict[str, Tensor] = {}
-        parameters = list(self.network.parameters())
-        self._optimizers = [
-            Muon([p for p in parameters if p.ndim == 2], MATRIX_RATE),
-            torch.optim.Adam([p for p in parameters if p.ndim == 1], GAIN_RATE, (0.9, 0.95)),
-        ]
+    def __init__(self, model: Loaded, examples: list[Stored], frequent: Any) -> None:
+        """`frequent` holds token ids, the most used first."""
+        self._model, self._examples, self._frequent = model, examples, frequent[:LOSS_VOCABULARY]
+        self._training = training = model.backend.training()
+        self.head = new_head(model, examples, training)
+        self.steps = self.rows = 0
+        self._optimizers: dict[str, Any] = {
+            "input": Muon(training, INPUT_RATE, WEIGHT_DECAY),
+            "layer": Muon(training, LAYER_RATE, WEIGHT_DECAY),
+            "gain": Adam(GAIN_RATE, [0.9, 0.95], bias_correction=True),
+            "bonus": Adam(BONUS_RATE, [0.9, 0.95], bias_correction=True),
+        }
+        self._rates = {name: float(each.learning_rate) for name, each in self._optimizers.items()}
 
-    def start_from(self, checkpoint: Path) -> None:
-        """Go on from an earlier run's head, more gently than from nothing."""
-        self._start = torch.load(checkpoint)[2][0]
-        self.network.load_state_dict(self._start)
-        for optimizer in self._optimizers:
-            optimizer.defaults["lr"] *= WARM_START_RATE
+    def state(self) -> Weights:
+        """All that another trainer needs to go on."""
+        optimizers = {name: each.state for name, each in self._optimizers.items()}
+        state = {"head": self.head.parameters(), "optimizers": optimizers}
+        return dict(tree_flatten(state)) | {"counts": mx.array([self.steps, self.rows])}
 
-    def weights(self) -> dict[str, Any]:
-        """After a warm start, halfway back to it: each run has overfitted in its own direction."""
-        trained = self.network.state_dict()
-        return {n: w.lerp(self._start.get(n, w), 0.5).numpy() for n, w in trained.items()}
+    def restore(self, saved: Weights) -> None:
+        state = tree_unflatten(list(saved.items()))
+        self.head.update(state["head"])
+        for name, optimizer in self._optimizers.items():
+            optimizer.state = state["optimizers"][name]
+        self.steps, self.rows = state["counts"].tolist()
 
-    def train(self, seconds: float, checkpoint: Path) -> None:
-        parts: list[Any] = [self.network, *self._optimizers]
-        step, spent = 0, 0.0
-        if checkpoint.exists():
-            step, spent, states = torch.load(checkpoint)
-            for part, state in zip(parts, states, strict=True):
-                part.load_state_dict(state)
-        saved, agreement = spent, []
-        while spent < seconds:
-            started = time.monotonic()
-            agreement.append(self._step(step, spent / seconds))
-            step, spent = step + 1, spent + time.monotonic() - started
-            if spent - saved > CHECKPOINT_SECONDS or spent >= seconds:
-                partial = checkpoint.with_suffix(".partial")
-                torch.save((step, spent, [part.state_dict() for part in parts]), partial)
-                partial.replace(checkpoint)
-                done, mean = 100 * spent / seconds, 100 * np.mean(agreement)
-                log.info("Step %d, %.0f%% of the time: first drafts agree %.1f%%", step, done, mean)
-                saved, agreement = spent, []
-
-    def _examples_for(self, step: int) -> list[Example]:
-        epoch, index = divmod(step, max(1, len(self._examples) // BATCH_EXAMPLES))
-        order = random.Random(epoch).sample(self._examples, len(self._examples))
-        return order[index * BATCH_EXAMPLES : (index + 1) * BATCH_EXAMPLES]
-
-    def _step(self, step: int, progress: float) -> float:
-        examples = self._examples_for(step)
-        batch, wanted = make_batch(examples, self._embedding)
+    def step(self, progress: float) -> float:
+        """`progress` is the share of the time gone. Returns how often first drafts agreed."""
+        examples = [stored.read() for stored in self._next_examples()]
+        batch = make_batch(examples, self._model.target.embed)
         ids = np.union1d(self._frequent, np.concatenate([e.tokens for e in examples]))
-        output = self._output[ids].T / LOSS_TEMPERATURE
-        teacher = (wanted @ output).softmax(-1)
-        predictions = self.network(batch, 2 if progress >= UNROLL_FROM else 1)
-        logits = [predicted @ output for predicted in predictions]
-        losses = [
-            functional.cross_entropy(scores, teacher)
-            + FEATURE_WEIGHT * functional.mse_loss(predicted, wanted) / self._variance
-            for scores, predicted in zip(logits, predictions, strict=True)
-        ]
-        torch.autograd.backward(torch.stack(losses).mean())
-        torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
-        for optimizer in self._optimizers:
-            share = min(1, (step + 1) / WARMUP_STEPS) * (1 - progress)
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * share
-            with torch.no_grad():
-                optimizer.step()
-            optimizer.zero_grad()
-        return float((logits[0].argmax(-1) == teacher.argmax(-1)).float().mean())
+        levels = np.concatenate([copy_levels(e, ids) for e in examples])
+        gradients, agreement = self._gradients(batch, ids, levels, 1 + (progress >= CHAIN_FROM))
+        self.steps, self.rows = self.steps + 1, self.rows + len(levels)
+        self._apply(gradients, min(1, self.steps / WARMUP_STEPS) * (1 - progress))
+        return agreement
+
+    def _next_examples(self) -> list[Stored]:
+        examples = self._examples
+        mean_length = sum(len(e.tokens) for e in examples) / len(examples)
+        count = min(len(examples), max(1, round(BATCH_TOKENS / mean_length)))
+        epoch, index = divmod(self.steps, len(examples) // count)
+        return random.Random(epoch).sample(examples, len(examples))[index * count :][:count]
+
+    def _gradients(self, batch: Batch, ids: Any, levels: Any, depth: int) -> tuple[Weights, float]:
+        """Of a loss with three terms, for the trunk's distribution p and the head's q:
+        cross-entropy, -log sum(p q) and the squared error of the hidden state."""
+        model, matmul, softmax = self._model, self._training.matmul, self._training.softmax
+        output = model.backend.output_rows(model.target.output, mx.array(ids)) / TEMPERATURE
+        bonus = mx.array(np.take(np.array(self.head.copy_bonuses) / TEMPERATURE, levels))
+        scores = matmul(batch.wanted, output, (False, True))
+        teacher = softmax(scores) * (1 - AGREEMENT_SHARE)
+        stiffness = 2 * FEATURE_WEIGHT / (batch.wanted.var(0).sum() + 1e-6)
+
+        def surrogate(parameters: Any) -> tuple[mx.array, ...]:
+            """Not that loss, but it has the same gradient, and needs no logarithms."""
+            self.head.update(parameters)
+            total, first = mx.array(0.0), []
+            for predicted in unroll(self.head, batch, depth, self._training):
+                fixed = mx.stop_gradient(predicted)
+                logits = matmul(fixed, output, (False, True)) + bonus
+                errors = softmax(logits) - teacher - AGREEMENT_SHARE * softmax(logits + scores)
+                slope = matmul(errors, output) + stiffness * (fixed - batch.wanted)
+                total += (predicted * mx.stop_gradient(slope)).sum() / (len(fixed) * depth)
+                first = first or [logits, errors]
+            return total, *first
+
+        (_, logits, errors), tree = mx.value_and_grad(surrogate)(self.head.trainable_parameters())
+        mx.eval(tree, logits, errors)
+        seen = np.flatnonzero(levels)  # level 0 keeps a bonus of 0
+        by_level = np.bincount(levels.ravel()[seen], np.asarray(errors).ravel()[seen], LEVELS)
+        gradients = dict(tree_flatten(tree)) | {"copy_bonuses": mx.array(by_level / len(levels))}
+        agreed = np.asarray(logits).argmax(-1) == np.asarray(scores).argmax(-1)
+        return gradients, float(agreed.mean())
+
+    def _apply(self, gradients: Weights, share: float) -> None:
+        for kind, optimizer in self._optimizers.items():
+            optimizer.learning_rate = self._rates[kind] * share
+            own = [(name, g) for name, g in gradients.items() if _kind_of(name) == kind]
+            optimizer.update(self.head, tree_unflatten(own))
+        mx.eval(self.state())
+
+
+def _kind_of(name: str) -> str:
+    if name == "copy_bonuses":
+        return "bonus"
+    return "gain" if "norm" in name else "layer" if name.startswith("layers.") else "input"

@@ -8,9 +8,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from mtplx.kernels import sampling
+from mtplx.kernels import copies, sampling
 from mtplx.kernels.interface import Layer, Projection
 from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.training import Training
 
 
 def group_size_for(module: Any) -> int | None:
@@ -31,8 +32,9 @@ class StockBackend:
         self.name = "metal" if self.on_gpu and mx.metal.is_available() else "mlx"
         self.description = self.name  # all that decides its speed
 
-    def prepare(self, module: Any, bits: int | None) -> None:
-        """Read a module's weights into memory, quantizing those that are still floats."""
+    def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
+        """Read a module's weights into memory, quantizing those that are still floats. With a
+        `revision` to know them by, a backend may keep its own form of them on disk."""
 
         def choose(path: str, child: Any) -> bool | dict[str, Any]:
             size = hasattr(child, "to_quantized") and group_size_for(child)
@@ -65,6 +67,18 @@ class StockBackend:
         layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
         return lambda x: mx.quantized_matmul(x, *parts, **layout)
 
+    def output_rows(self, output: Any, ids: mx.array) -> mx.array:
+        """Those tokens' rows of an output layer, in float32."""
+        rows: mx.array = output.weight[ids]
+        if "scales" in output:
+            parts = [output[name][ids] for name in ("scales", "biases") if name in output]
+            layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
+            rows = mx.dequantize(rows, *parts, **layout)
+        return rows.astype(mx.float32)
+
+    def training(self) -> Training:
+        return Training()
+
     def compiled(self, function: Callable[..., list[mx.array]]) -> Callable[..., list[mx.array]]:
         """For a function of arrays whose shapes do not grow with the context."""
         return function
@@ -82,6 +96,11 @@ class StockBackend:
         self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
     ) -> tuple[mx.array, Memory]:
         raise NotImplementedError
+
+    def favour_copies(
+        self, logits: mx.array, ids: mx.array, context: mx.array, bonuses: mx.array, vocabulary: int
+    ) -> mx.array:
+        return copies.favour_copies(logits, ids, context, bonuses, vocabulary)
 
     def sample(
         self, logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None = None

@@ -1,6 +1,7 @@
 """Llama's and Qwen's attention block on stock MLX: matmuls over all rows, attention by sequence."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -12,10 +13,9 @@ from mtplx.models.caches import KeyValueCache
 
 def by_sequence(spans: Sequence[Span], *packed: mx.array) -> Iterator[tuple[Any, ...]]:
     """For each span, its cache and its rows of each packed array."""
-    start = 0
-    for cache, rows in spans:
-        yield cache, *(packed if len(spans) == 1 else (x[start : start + rows] for x in packed))
-        start += rows
+    ends = list(accumulate(span.rows for span in spans[:-1]))
+    parts = (mx.split(x, ends) if ends else [x] for x in packed)
+    return zip((span.cache for span in spans), *parts, strict=True)
 
 
 def heads_first(x: mx.array) -> mx.array:

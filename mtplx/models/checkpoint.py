@@ -145,6 +145,12 @@ class Checkpoint:
         """Changes when the weights do."""
         return fingerprint(self.shards())
 
+    @property
+    def identity(self) -> str:
+        """Stricter than `revision`, which samples: it changes whenever a file is written."""
+        files = [(path.resolve(), path.stat()) for path in self.shards()]
+        return repr([self.config, *((str(path), s.st_size, s.st_mtime_ns) for path, s in files)])
+
     def find_head(self) -> HeadSource | None:
         """The head that ships with this trunk. Tensors decide, since config keys outlive them."""
         if is_pair(self._root) and not self._file:

@@ -10,7 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mtplx.kernels import Backend
-from mtplx.kernels.interface import Cache, Projection, Span
+from mtplx.kernels.copies import LEVELS
+from mtplx.kernels.interface import Cache, Span
 from mtplx.models.attention import AttentionLayer, attention_layer
 from mtplx.models.caches import ModelCache
 from mtplx.models.checkpoint import HeadSource, text_config
@@ -43,7 +44,8 @@ class Head(ABC):
     block: int = 0  # how many tokens one step drafts at once, if it does not chain
     first_token: int = 1  # the first token has no state before it
     taps: tuple[int, ...] = ()  # trunk layers whose output it reads
-    vocabulary: mx.array | None = None  # the token of each logit, where it scores only some
+    vocabulary: mx.array | None = None  # the common tokens, where it drafts from those alone
+    copy_bonuses: mx.array | None = None  # for a head with a vocabulary; see kernels/copies.py
 
     @abstractmethod
     def new_cache(self, trunk: ModelCache) -> Cache: ...
@@ -67,13 +69,27 @@ def last_rows(x: mx.array, spans: Sequence[Span]) -> mx.array:
 
 
 class HeadModule(nn.Module):
-    def __init__(self, block: Any, width: int, eps: float) -> None:
+    def __init__(self, block: Any, width: int, eps: float, taps: int = 0) -> None:
         super().__init__()
+        if taps:
+            self.tap_norms = [nn.RMSNorm(width, eps) for _ in range(taps)]
+            self.tap_fc = nn.Linear(taps * width, width, bias=False)
         self.pre_fc_norm_embedding = nn.RMSNorm(width, eps)
         self.pre_fc_norm_hidden = nn.RMSNorm(width, eps)
         self.fc = nn.Linear(2 * width, width, bias=False)
         self.layers = [block]
         self.norm = nn.RMSNorm(width, eps)
+
+    def halves(self, embedded: mx.array, states: mx.array) -> mx.array:
+        """What `fc` reads. Backends have faster forms of it in `head_input`."""
+        normed = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)]
+        return mx.concatenate(normed, axis=-1)
+
+    def from_taps(self, taps: Sequence[mx.array]) -> mx.array:
+        """Added to `fc`'s output where the trunk's own states are at hand."""
+        normed = [norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]
+        added: mx.array = self.tap_fc(mx.concatenate(normed, axis=-1))
+        return added
 
 
 def norm_encoding(source: HeadSource, weights: Weights) -> tuple[str, str]:
@@ -119,6 +135,14 @@ def _check_trunk(source: HeadSource, args: Any) -> None:
             )
 
 
+def _early_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
+    """The trunk's layers that a forged head reads besides the last."""
+    stated = str(source.declared.get("mtplx_taps", "")).split()
+    if not all(word.isdecimal() and int(word) < layers for word in stated):
+        raise ModelError(f"The head in {source.name} reads layers that this model lacks.")
+    return tuple(map(int, stated))
+
+
 class QwenHead(Head):
     def __init__(
         self, source: HeadSource, block: Any, target: Target, backend: Backend, bits: int | None
@@ -130,35 +154,48 @@ class QwenHead(Head):
         self._hidden_first = changed["concat_order"]
         self._feeds_back_pre_norm = changed["hidden_variant"]
         self.taps = (len(target.layers) - 1,) if changed["base_hidden_variant"] else ()
+        self._early = _early_layers(source, len(target.layers))
+        self.taps += self._early
         self.vocabulary = weights.pop("draft_vocab", None)
+        self.copy_bonuses = weights.pop("copy_bonuses", None)
+        self._check_extras(source.name, args.vocab_size)
         if norm_encoding(source, weights)[0] == "delta":
             weights |= {n: w.astype(mx.float32) + 1 for n, w in weights.items() if "norm" in n}
-        self.module = HeadModule(block, args.hidden_size, args.rms_norm_eps)
+        self.module = HeadModule(block, args.hidden_size, args.rms_norm_eps, len(self._early))
         weights = stack_experts(weights, args.hidden_size)
         load_strictly(self.module, weights, target.dtype, f"The head in {source.name}")
         backend.prepare(self.module, bits)
         self._layer = attention_layer(block, backend, gated=True)
         if isinstance(self._layer, AttentionLayer):
             self._layer.compile(backend)
-        self._backend, self._embedding = backend, target.model.model.embed_tokens
-        self._logits: Projection = target.logits
-        if self.vocabulary is not None:
-            if not 0 <= self.vocabulary.min() <= self.vocabulary.max() < args.vocab_size:
-                raise ModelError(f"The head in {source.name} drafts tokens that this model lacks.")
-            self._logits = backend.narrow(target.output, self.vocabulary)
-            mx.eval(self._logits(mx.zeros((1, args.hidden_size), target.dtype)))  # on this thread
+        self._backend, self._target = backend, target
+
+    def _check_extras(self, name: str, vocabulary_size: int) -> None:
+        """Reading them also evaluates them, so that another thread may use them."""
+        listed, bonuses = self.vocabulary, self.copy_bonuses
+        if listed is not None and not 0 <= listed.min() <= listed.max() < vocabulary_size:
+            raise ModelError(f"The head in {name} drafts tokens that this model lacks.")
+        if bonuses is not None and (bonuses.shape != (LEVELS,) or not mx.isfinite(bonuses).all()):
+            raise ModelError(f"The head in {name} needs {LEVELS} numbers as its copy_bonuses.")
 
     def new_cache(self, trunk: ModelCache) -> Cache:
         return self._layer.new_cache()
 
+    def read(self, features: Features) -> mx.array:
+        if not self._early:
+            return super().read(features)
+        return mx.concatenate([features.hidden, *map(features.taps.__getitem__, self._early)], -1)
+
     def _join(self, tokens: mx.array, states: mx.array) -> mx.array:
-        module = self.module
+        module, embedding = self.module, self._target.model.model.embed_tokens
+        parts = states.shape[1] // module.norm.weight.size  # its own states come without taps
+        states, *taps = mx.split(states, parts, axis=-1) if parts > 1 else [states]
         norms = module.pre_fc_norm_embedding, module.pre_fc_norm_hidden
-        halves = self._backend.head_input(tokens, states, self._embedding, *norms)
+        halves = self._backend.head_input(tokens, states, embedding, *norms)
         if self._hidden_first:
             halves = mx.roll(halves, states.shape[1], axis=-1)
         joined: mx.array = module.fc(halves)
-        return joined
+        return joined + module.from_taps(taps) if taps else joined
 
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
         self._layer.fill(self._join(tokens, states), spans)
@@ -166,4 +203,4 @@ class QwenHead(Head):
     def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step:
         x = last_rows(self._layer(self._join(tokens, states), spans), spans)
         normed = self.module.norm(x)
-        return Step(self._logits(normed), x if self._feeds_back_pre_norm else normed, normed)
+        return Step(self._target.logits(normed), x if self._feeds_back_pre_norm else normed, normed)

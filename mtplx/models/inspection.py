@@ -16,7 +16,7 @@ from mtplx.types import MtplxError
 class Unread(StockBackend):
     """Builds modules and checks them against their tensors, but leaves those on disk."""
 
-    def prepare(self, module: Any, bits: int | None) -> None:
+    def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         pass
 
     def narrow(self, output: Any, ids: Any) -> Any:

@@ -193,7 +193,7 @@ def load_target(
         cause = " ".join(str(error).split())[:300]
         raise ModelError(f"{checkpoint.name} does not match its config.json: {cause}") from error
     # In a quantized checkpoint, whatever is still a float was left so on purpose.
-    backend.prepare(model, None if "quantization" in config else bits)
+    backend.prepare(model, None if "quantization" in config else bits, checkpoint.identity)
     return family.target(model, backend, kv_bits)
 
 

@@ -8,6 +8,7 @@ import mlx.core as mx
 from mtplx.engine.drafters.vocabulary import Trimmed
 from mtplx.engine.policy import Limit
 from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
+from mtplx.kernels.copies import WINDOW
 from mtplx.kernels.interface import Cache, Span, to_list
 from mtplx.kernels.sampling import Draw
 from mtplx.models.loader import Loaded
@@ -45,6 +46,10 @@ class Chain:
         share = 0 if sampling == "greedy" else self.sequence.options.speculation.draft_temperature
         key = self.sequence.fresh_key("draft", ahead) if sampling == "probabilistic" else draw.key
         return draw._replace(temperature=draw.temperature * share, key=key)
+
+    @functools.cached_property
+    def context(self) -> mx.array:
+        return mx.array(self.sequence.tokens[-WINDOW:], mx.int32)
 
     def heard(self) -> list[float]:
         return [value for part in self.confidences for value in to_list(part)]
@@ -135,12 +140,18 @@ class HeadDrafter:
         tokens, states, spans = zip(*inputs, strict=True)
         step = head.step(mx.concatenate(list(tokens)), mx.concatenate(list(states)), spans)
         for index, chain in enumerate(chains):
-            own, ids = slice(index, index + 1), head.vocabulary
+            own, ids = slice(index, index + 1), None
             size = chain.sequence.options.speculation.draft_vocab
             if head.block:
                 logits = step.logits[index, : chain.limit.depth]
-            elif size and ids is None and step.output_input is not None:
-                logits, ids = self._trimmed(size).logits(chain.sequence, step.output_input[own])
+            elif (size or head.vocabulary is not None) and step.output_input is not None:
+                hidden = step.output_input if len(chains) == 1 else step.output_input[own]
+                logits, ids = self._trimmed(size).logits(chain.sequence, hidden)
+                if (bonuses := head.copy_bonuses) is not None:
+                    context = mx.concatenate([chain.context, *chain.tokens])
+                    logits = backend.favour_copies(
+                        logits, ids, context, bonuses, self._vocabulary_size
+                    )
             else:
                 logits = step.logits if len(chains) == 1 else step.logits[own]
             chain.state = step.state if len(chains) == 1 else step.state[own]

@@ -1,27 +1,30 @@
-"""Draft over part of the vocabulary: the low ids, the special tokens and the context's own."""
+"""Draft over part of the vocabulary: the common tokens, the special ones and the context's own."""
 
 import mlx.core as mx
 
 from mtplx.engine.sequence import Sequence
-from mtplx.kernels.interface import Projection
+from mtplx.kernels.interface import Projection, to_list
 from mtplx.models.loader import Loaded
 
 
 class Trimmed:
-    """Tokenizers number their commonest tokens first. The context supplies other languages."""
+    """The context supplies names and other languages."""
 
     def __init__(self, model: Loaded, size: int) -> None:
-        self._model, self._size = model, min(size, model.vocabulary_size)
+        """The head's own list, or else `size` low ids: tokenizers put common text first."""
+        assert model.head
+        own = model.head.vocabulary
+        self._ids = mx.arange(min(size, model.vocabulary_size)) if own is None else own
+        self._model, self._listed = model, set(to_list(self._ids))
         added = model.tokenizer.wrapped.added_tokens_decoder
-        self._special = {token for token in added if self._size <= token < model.vocabulary_size}
-        self._ids = mx.arange(self._size)
+        self._special = {token for token in added if token < model.vocabulary_size} - self._listed
         self._common = model.backend.narrow(model.target.output, self._ids)
 
     def logits(self, sequence: Sequence, hidden: mx.array) -> tuple[mx.array, mx.array]:
         """Scores, and the token of each."""
         rare: Projection | None
         seen, known, rare, ids = sequence.drafting.get("rare", (0, set(), None, self._ids))
-        fresh = {token for token in sequence.tokens[seen:] if token >= self._size} - known
+        fresh = set(sequence.tokens[seen:]) - self._listed - known
         if fresh or (self._special and not known):
             known = known | fresh | self._special
             own = mx.array(sorted(known))

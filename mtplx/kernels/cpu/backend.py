@@ -11,18 +11,19 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_map_with_path
+from mlx_lm.models.qwen3_next import Qwen3NextMLP, Qwen3NextRMSNormGated
 
-from mtplx.kernels.cpu.modules import FusedLayer, FusedNorm, PackedMatrix
-from mtplx.kernels.interface import Layer, Projection
+from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix, Replaced, replace_modules
+from mtplx.kernels.cpu.packing import pack_matrices
+from mtplx.kernels.cpu.training import CpuTraining
+from mtplx.kernels.interface import Layer, Projection, copy_of
+from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.sampling import Draw
-from mtplx.kernels.stock import StockBackend, bits_for, group_size_for
+from mtplx.kernels.stock import StockBackend
 from mtplx.types import OptionError
 
 # Decoding is bound by memory bandwidth, which about this many cores exhaust.
 DEFAULT_THREAD_LIMIT = 16
-# Scales and biases are stored in half precision, times 256.
-LARGEST_BIAS = 255
 
 
 def thread_count() -> int:
@@ -49,36 +50,42 @@ class CpuBackend(StockBackend):
         self.description = f"{self.name}, {thread_count()} threads"
         library.use_threads(thread_count())
 
-    def prepare(self, module: Any, bits: int | None) -> None:
+    def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         module.set_dtype(mx.float32)
-        leaves = tree_map_with_path(
-            lambda path, leaf: self._pack(leaf, bits and bits_for(path, bits)),
-            module.leaf_modules(),
-            is_leaf=nn.Module.is_module,
-        )
-        module.update_modules(leaves)
+        pack_matrices(self.library, module, bits, revision)
+        replace_modules(module, self._faster)
         super().prepare(module, bits)
 
-    def _pack(self, leaf: Any, bits: int | None) -> Any:
-        if type(leaf) is nn.RMSNorm and leaf.weight.size % 8 == 0:
-            return FusedNorm(self.library, leaf)
-        if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf)):
-            matrix = self.library.quantize(leaf.weight, bits, size)
-        elif (
-            type(leaf) in (nn.QuantizedLinear, nn.QuantizedEmbedding)
-            and leaf.mode == "affine"
-            and leaf.bits in (4, 8)
-            and mx.abs(leaf.biases).max() <= LARGEST_BIAS
-        ):
-            parts = leaf.weight, leaf.scales, leaf.biases
-            matrix = self.library.repack(*parts, leaf.bits, leaf.group_size)
-        else:
-            return leaf
-        embeds = isinstance(leaf, nn.Embedding | nn.QuantizedEmbedding)
-        packed = PackedMatrix(matrix, leaf.get("bias"), embeds)
-        leaf.clear()  # frees the original now, not when the whole model is done
-        mx.clear_cache()
-        return packed
+    def _faster(self, stock: Any) -> Any:
+        """Stock norms and activations are many small operations each."""
+        norm, swiglu = self.library.norm, self.library.swiglu
+        if type(stock) is nn.RMSNorm and stock.weight.size % 8 == 0:
+            return Replaced(stock, lambda m, x: norm(x, m.weight, m.eps), eps=stock.eps)
+        if type(stock) is Qwen3NextRMSNormGated and stock.weight.size % 8 == 0:
+            return Replaced(
+                stock, lambda m, x, gate: swiglu(gate, norm(x, m.weight, m.eps)), eps=stock.eps
+            )
+        if type(stock) is Qwen3NextMLP:
+            return Replaced(stock, lambda m, x: m.down_proj(swiglu(m.gate_proj(x), m.up_proj(x))))
+        return stock
+
+    def replays(self, net: Any, rows: int) -> bool:
+        return True
+
+    def replay(
+        self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
+    ) -> tuple[mx.array, Memory]:
+        if kept:
+            _, memory = self._advance(net, memory, old.first(kept))
+        out, after = self._advance(net, memory, fresh)
+        return out, after if settle else memory
+
+    def _advance(self, net: Any, memory: Memory, rows: Rows) -> tuple[mx.array, Memory]:
+        history, taps = mx.concatenate([memory.tail, rows.mixed]), net.conv1d.weight.squeeze(-1).T
+        out, state = self.library.delta(
+            history, taps, rows.a, rows.b, net.A_log, net.dt_bias, memory.state, net.num_k_heads
+        )
+        return out, Memory(copy_of(history[len(rows.mixed) :]), state)
 
     def memory_in_use(self) -> int:
         """The whole process, since MLX does not know of our matrices."""
@@ -97,6 +104,21 @@ class CpuBackend(StockBackend):
             return super().narrow(output, ids)
         projection: Projection = output.matrix.gather(ids.tolist()).multiply
         return projection
+
+    def output_rows(self, output: Any, ids: mx.array) -> mx.array:
+        if not isinstance(output, PackedMatrix):
+            return super().output_rows(output, ids)
+        rows: mx.array = output.matrix.lookup(ids)
+        return rows
+
+    def training(self) -> CpuTraining:
+        return CpuTraining(self.library)
+
+    def favour_copies(
+        self, logits: mx.array, ids: mx.array, context: mx.array, bonuses: mx.array, vocabulary: int
+    ) -> mx.array:
+        favoured: mx.array = self.library.favour_copies(logits, ids, context, bonuses, vocabulary)
+        return favoured
 
     def sample(
         self, logits: mx.array, draws: Sequence[Draw], ids: mx.array | None = None

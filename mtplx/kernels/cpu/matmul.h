@@ -13,13 +13,16 @@ class Activations {
   static constexpr int kBlock = 32;  // divides every group size
   int rows = 0, width = 0;
   std::vector<int16_t> codes;  // [rows, width]
-  std::vector<float> sums;     // [rows, width / kBlock], of the codes
+  std::vector<uint32_t> sums;  // [rows, blocks + 1], of the codes before each block; they may wrap
   std::vector<float> scales;   // [rows]
+
+  size_t sums_width() const { return width / kBlock + 1; }
 
   void resize(int new_rows, int new_width) {
     rows = new_rows, width = new_width;
     size_t size = size_t(rows) * width;
-    if (codes.size() < size) codes.resize(size), sums.resize(size / kBlock);
+    if (codes.size() < size) codes.resize(size);
+    sums.resize(std::max(sums.size(), rows * sums_width()));
     scales.resize(rows);
   }
 
@@ -29,7 +32,9 @@ class Activations {
     for (int i = 0; i < width; i += kLanes) peaks = max(peaks, max(load<Floats>(x + i), -load<Floats>(x + i)));
     float peak = std::max(max_lanes(peaks), 1e-30f), inverse = 32767 / peak;
     scales[row] = peak / 32767 / kScaleLift;
-    for (int block = 0; block < width; block += kBlock) {
+    uint32_t* running = &sums[row * sums_width()];
+    running[0] = 0;
+    for (int block = 0; block < width; block += kBlock, running++) {
       Floats sum{};
       for (int i = block; i < block + kBlock; i += kLanes) {
         Floats shifted = load<Floats>(x + i) * inverse + kRounder;
@@ -37,7 +42,7 @@ class Activations {
         std::memcpy(&codes[size_t(row) * width + i], &rounded, sizeof rounded);
         sum += shifted - kRounder;
       }
-      sums[(size_t(row) * width + block) / kBlock] = sum_lanes(sum);
+      running[1] = running[0] + int(sum_lanes(sum));
     }
   }
 
@@ -54,41 +59,43 @@ using PanelResult = Floats[kBlockRows][2];
 template <int Bits, int Rows>
 inline void multiply_tile(const Matrix& m, const uint8_t* w, size_t ahead, const Activations& x, int row,
                           Floats (*out)[2]) {
-  constexpr int kPerVector = 16 / Bits;  // inputs
+  constexpr int kLine = 64, kPerVector = 16 / Bits, kPerLine = 2 * kPerVector;  // bytes, then inputs
   constexpr uint16_t kMask = (1 << Bits) - 1;
-  const size_t width = x.width;
+  const size_t width = x.width, sums_width = x.sums_width();
+  const int group_size = m.group_size, blocks = group_size / x.kBlock;
   const int16_t* codes = &x.codes[row * width];
-  const float* sums = &x.sums[row * width / x.kBlock];
+  const uint32_t* sums = &x.sums[row * sums_width];
   for (int r = 0; r < Rows; r++) out[r][0] = out[r][1] = Floats{};
-  for (int group = m.groups(); group > 0; group--) {
+  for (const int16_t* last = codes + width; codes < last; sums += blocks) {
     const Half* header = reinterpret_cast<const Half*>(w);
     __builtin_prefetch(w + ahead);
     w += kGroupHeader;
     Ints dots[Rows][2] = {};
-    for (const int16_t* end = codes + m.group_size; codes < end; codes += kPerVector, w += sizeof(Words)) {
+    for (const int16_t* end = codes + group_size; codes < end; codes += kPerLine, w += kLine) {
       __builtin_prefetch(w + ahead);
-      Words words = load<Words>(w);
-#pragma GCC unroll 2
-      for (int pair = 0; pair < kPerVector; pair += 2) {
-        Words low = words >> pair * Bits & kMask, high = words >> (pair + 1) * Bits & kMask;
+#pragma GCC unroll 4
+      for (int input = 0; input < kPerLine; input += 2) {
+        const Words words = load<Words>(w + input / kPerVector * sizeof(Words));
+        const int shift = input % kPerVector * Bits;
+        Words low = words >> shift & kMask, high = words >> (shift + Bits);
+        if (shift + 2 * Bits < 16) high &= kMask;
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; r++) {
-          dots[r][0] += dot_pairs(low, codes + r * width + pair);
-          dots[r][1] += dot_pairs(high, codes + r * width + pair);
+          dots[r][0] += dot_pairs(low, codes + r * width + input);
+          dots[r][1] += dot_pairs(high, codes + r * width + input);
+          MTPLX_IN_REGISTER(dots[r][0]);
+          MTPLX_IN_REGISTER(dots[r][1]);
         }
       }
     }
-    const int blocks = m.group_size / x.kBlock;
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; r++) {
-      float sum = 0;
-      for (int block = 0; block < blocks; block++) sum += sums[r * width / x.kBlock + block];
+      const Floats sum = splat(int32_t(sums[r * sums_width + blocks] - sums[r * sums_width]));
       for (int side : {0, 1}) {
         Floats scale = load_halves(header + side * kLanes), bias = load_halves(header + kPanel + side * kLanes);
-        out[r][side] += fma(to_floats(dots[r][side]), scale, bias * sum);
+        out[r][side] = fma(to_floats(dots[r][side]), scale, fma(bias, sum, out[r][side]));
       }
     }
-    sums += blocks;
   }
   for (int r = 0; r < Rows; r++) out[r][0] *= x.scales[row + r], out[r][1] *= x.scales[row + r];
 }

@@ -5,9 +5,11 @@
 // p-th input of a pair: as two bytes at 8 bits, or as four nibbles for two pairs at 4 bits.
 #pragma once
 
-#include <cstdlib>
+#include <sys/mman.h>
+
 #include <memory>
 #include <new>
+#include <stdexcept>
 #include <vector>
 
 #include "pool.h"
@@ -19,16 +21,42 @@ constexpr int kGroupHeader = 2 * kPanel * sizeof(Half);
 // Scales are stored times this, which lifts small ones clear of Half's subnormal range.
 constexpr float kScaleLift = 256.f;
 
+using Memory = std::shared_ptr<uint8_t>;
+
+// Zeroed memory for many matrices in one piece, so that it can lie on huge pages.
+class Arena {
+ public:
+  const size_t size;
+
+  explicit Arena(size_t size) : size(size) {
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    madvise(start, size, MADV_HUGEPAGE);
+    memory_ = Memory(static_cast<uint8_t*>(start), [size](uint8_t* start) { munmap(start, size); });
+  }
+
+  uint8_t* data() const { return memory_.get(); }
+
+  Memory take(size_t bytes) {
+    if (bytes > size - used_) throw std::invalid_argument("the arena is too small");
+    used_ += bytes;
+    return Memory(memory_, data() + used_ - bytes);
+  }
+
+ private:
+  Memory memory_;
+  size_t used_ = 0;
+};
+
 class Matrix {
  public:
   const int outputs, inputs, bits, group_size;
 
   Matrix(int outputs, int inputs, int bits, int group_size)
-      : outputs(outputs), inputs(inputs), bits(bits), group_size(group_size),
-        memory_(static_cast<uint8_t*>(std::aligned_alloc(64, bytes())), std::free) {
-    if (!memory_) throw std::bad_alloc();
-    std::memset(memory_.get(), 0, bytes());
-  }
+      : outputs(outputs), inputs(inputs), bits(bits), group_size(group_size) {}
+
+  // Before anything else. Without an arena, it gets one of its own.
+  void place(Arena* arena = nullptr) { memory_ = arena ? arena->take(bytes()) : Arena(bytes()).take(bytes()); }
 
   int panels() const { return ceil_div(outputs, kPanel); }
   int groups() const { return inputs / group_size; }
@@ -57,8 +85,9 @@ class Matrix {
         high = max(high, load<Floats>(w + i));
         negated_low = max(negated_low, -load<Floats>(w + i));
       }
-      float low = -max_lanes(negated_low);
-      Affine affine{to_half((max_lanes(high) - low) / top * kScaleLift), to_half(low * kScaleLift)};
+      float low = -max_lanes(negated_low), step = (max_lanes(high) - low) / top;
+      if (bits == 4) refine(w, top, step, low);
+      Affine affine{to_half(step * kScaleLift), to_half(low * kScaleLift)};
       float inverse = affine.scale ? kScaleLift / from_half(affine.scale) : 0;
       float bias = from_half(affine.bias) / kScaleLift;
       for (int i = 0; i < group_size; i++) out[i] = int(std::clamp((w[i] - bias) * inverse + .5f, 0.f, top));
@@ -85,6 +114,26 @@ class Matrix {
   struct Affine {
     Half scale, bias;
   };
+
+  // With few levels it pays to clip the extremes. From each of a few starts, round and then fit a
+  // line from the codes to the weights; keep the line that errs least.
+  void refine(const float* w, float top, float& step, float& low) const {
+    const float full_step = step, middle = low + step * top / 2, n = group_size;
+    float least = INFINITY;
+    for (int start = 0; start < 8 && full_step > 0; start++) {
+      const float trial = full_step * (1.02f - .02f * start);
+      Floats qs{}, ws{}, qqs{}, qws{};
+      for (int i = 0; i < group_size; i += kLanes) {
+        const Floats x = load<Floats>(w + i) - middle;
+        const Floats q = -max(-max(x * (1 / trial) + top / 2, Floats{}), splat(-top)) + kRounder - kRounder;
+        qs += q, ws += x, qqs += q * q, qws += q * x;
+      }
+      const float q = sum_lanes(qs), x = sum_lanes(ws);
+      const float spread = sum_lanes(qqs) - q * q / n, shared = sum_lanes(qws) - q * x / n;
+      const float error = -shared * shared / spread;  // but for a constant
+      if (error < least) least = error, step = shared / spread, low = middle + (x - step * q) / n;
+    }
+  }
 
   uint16_t* group_words(int output, int group) const {
     return reinterpret_cast<uint16_t*>(memory_.get() + output / kPanel * panel_bytes() + group * group_bytes());
@@ -127,7 +176,7 @@ class Matrix {
     });
   }
 
-  std::unique_ptr<uint8_t, void (*)(void*)> memory_;
+  Memory memory_;
 };
 
 }  // namespace mtplx

@@ -1,117 +1,50 @@
 // The kernels as lazy MLX primitives, and their Python bindings.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "copies.h"
+#include "delta.h"
+#include "gemm.h"
 #include "layer.h"
-#include "mlx/backend/cpu/encoder.h"
-#include "mlx/ops.h"
-#include "mlx/primitives.h"
+#include "primitive.h"
 #include "sample.h"
 
-namespace mx = mlx::core;
 namespace nb = nanobind;
 
 namespace mtplx {
 namespace {
 
-using Arrays = std::vector<mx::array>;
 using Weights = std::shared_ptr<Matrix>;
 
-struct Buffers {
-  std::vector<void*> pointers;
-  template <class T>
-  T* at(int i) const { return static_cast<T*>(pointers[i]); }
-};
-
-// Runs a function over contiguous buffers on MLX's stream. The last `in_place` outputs are the
-// last inputs, updated where they lie, so that the graph orders successive writes to a cache.
-class Kernel : public mx::Primitive {
- public:
-  using Body = std::function<void(const Buffers& in, const Buffers& out)>;
-
-  static Arrays call(const char* name, const Arrays& inputs, std::vector<mx::Shape> shapes,
-                     std::vector<mx::Dtype> dtypes, Body body, size_t in_place = 0) {
-    for (size_t i = inputs.size() - in_place; i < inputs.size(); i++) {
-      shapes.push_back(inputs[i].shape());
-      dtypes.push_back(inputs[i].dtype());
-    }
-    auto kernel = std::make_shared<Kernel>(name, std::move(body), in_place);
-    return mx::array::make_arrays(std::move(shapes), dtypes, kernel, inputs);
-  }
-
-  Kernel(const char* name, Body body, size_t in_place)
-      : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)), in_place_(in_place) {}
-
-  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
-    Buffers in, out;
-    std::vector<std::shared_ptr<mx::array::Data>> alive;
-    for (size_t i = 0; i < outputs.size(); i++) {
-      size_t from_end = outputs.size() - i;
-      if (from_end <= in_place_) outputs[i].copy_shared_buffer(inputs[inputs.size() - from_end]);
-      else outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
-      out.pointers.push_back(outputs[i].data<void>());
-      alive.push_back(outputs[i].data_shared_ptr());
-    }
-    for (const mx::array& input : inputs) {
-      in.pointers.push_back(const_cast<void*>(input.data<void>()));
-      alive.push_back(input.data_shared_ptr());
-    }
-    mx::cpu::get_command_encoder(stream()).dispatch(
-        [body = body_, in = std::move(in), out = std::move(out), alive = std::move(alive)] { body(in, out); });
-  }
-
-  void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("mtplx's CPU kernels need the CPU"); }
-  const char* name() const override { return name_; }
-
- private:
-  const char* name_;
-  Body body_;
-  size_t in_place_;
-};
-
-void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-mx::array dense(const mx::array& x, mx::Dtype dtype = mx::float32) {
-  bool ours = x.has_primitive() && dynamic_cast<Kernel*>(&x.primitive());
-  return ours && x.dtype() == dtype ? x : mx::contiguous(mx::astype(x, dtype));
-}
-
-mx::array evaluated(const mx::array& x, mx::Dtype dtype = mx::float32) {
-  mx::array result = dense(x, dtype);
-  result.eval();
-  return result;
-}
-
-Weights blank(int outputs, int inputs, int bits, int group_size) {
+Weights describe(int outputs, int inputs, int bits, int group_size) {
   require(bits == 4 || bits == 8, "bits must be 4 or 8");
   require(group_size == 32 || group_size == 64 || group_size == 128, "the group size must be 32, 64 or 128");
   require(outputs > 0 && inputs > 0 && inputs % group_size == 0, "the input width must be whole groups");
   return std::make_shared<Matrix>(outputs, inputs, bits, group_size);
 }
 
-Weights repack(const mx::array& codes, const mx::array& scales, const mx::array& biases, int bits, int group_size) {
-  Weights m = blank(scales.shape(0), scales.shape(1) * group_size, bits, group_size);
-  require(codes.size() * 32 == scales.size() * group_size * bits && biases.shape() == scales.shape(),
+void repack(Matrix& m, const mx::array& codes, const mx::array& scales, const mx::array& biases) {
+  require(scales.shape() == mx::Shape{m.outputs, m.groups()} && biases.shape() == scales.shape() &&
+              codes.size() * 32 == scales.size() * m.group_size * m.bits,
           "codes, scales and biases disagree in shape");
-  m->repack(evaluated(codes, mx::uint32).data<uint8_t>(), evaluated(scales).data<float>(),
-            evaluated(biases).data<float>());
-  return m;
+  m.repack(evaluated(codes, mx::uint32).data<uint8_t>(), evaluated(scales).data<float>(),
+           evaluated(biases).data<float>());
 }
 
-Weights quantize(const mx::array& weights, int bits, int group_size) {
-  Weights m = blank(weights.shape(0), weights.shape(1), bits, group_size);
-  m->quantize(evaluated(weights).data<float>());
-  return m;
+void quantize(Matrix& m, const mx::array& weights) {
+  require(weights.shape() == mx::Shape{m.outputs, m.inputs}, "the weights' shape is not the matrix's");
+  m.quantize(evaluated(weights).data<float>());
 }
 
 Weights gather(const Matrix& source, const std::vector<int>& rows) {
   for (int row : rows) require(row >= 0 && row < source.outputs, "a row is out of range");
-  Weights m = blank(rows.size(), source.inputs, source.bits, source.group_size);
+  Weights m = describe(rows.size(), source.inputs, source.bits, source.group_size);
+  m->place();
   m->gather(source, rows.data());
   return m;
 }
@@ -181,6 +114,38 @@ Arrays run_layer(std::shared_ptr<Layer> layer, const mx::array& x, const Arrays&
   return Kernel::call("Layer", inputs, {fill_only ? mx::Shape{0} : x.shape()}, {mx::float32}, body, caches.size());
 }
 
+// Returns the output and the next state.
+Arrays run_delta(const mx::array& history, const mx::array& taps, const mx::array& a, const mx::array& b,
+                 const mx::array& log_rate, const mx::array& a_bias, const mx::array& state, int key_heads) {
+  const Delta delta{key_heads, state.shape(-1), state.shape(-3), state.shape(-2), taps.shape(0)};
+  const int rows = a.shape(0), heads = delta.value_heads;
+  require(rows > 0 && history.shape() == mx::Shape{delta.taps - 1 + rows, delta.channels()} &&
+              taps.shape(1) == delta.channels() && a.shape(1) == heads && b.shape() == a.shape() &&
+              log_rate.shape(0) == heads && a_bias.shape(0) == heads && heads % key_heads == 0,
+          "the recurrence's shapes do not match");
+  auto body = [delta, rows](const Buffers& in, const Buffers& out) {
+    std::vector<float> mixed(size_t(rows) * delta.channels());
+    auto at = [&](int i) { return in.at<float>(i); };
+    delta.convolve(at(0), at(1), rows, mixed.data());
+    delta.recur(mixed.data(), at(2), at(3), at(4), at(5), rows, at(6), out.at<float>(1), out.at<float>(0));
+  };
+  Arrays inputs{history, taps, a, b, log_rate, a_bias, state};
+  for (mx::array& input : inputs) input = dense(input);
+  return Kernel::call("Delta", inputs, {{rows, heads, delta.value_dim}, state.shape()}, {mx::float32, mx::float32}, body);
+}
+
+mx::array run_copies(const mx::array& logits, const mx::array& ids, const mx::array& context, const mx::array& bonuses,
+                     size_t vocabulary) {
+  require(logits.size() == ids.size() && bonuses.size() >= 2 && vocabulary > 0, "each logit needs an id");
+  auto body = [size = ids.size(), length = context.size(), levels = bonuses.size(), vocabulary](const Buffers& in,
+                                                                                                const Buffers& out) {
+    favour_copies(in.at<float>(0), {in.at<int32_t>(1), size}, {in.at<int32_t>(2), length}, {in.at<float>(3), levels},
+                  vocabulary, out.at<float>(0));
+  };
+  const Arrays inputs{dense(logits), dense(ids, mx::int32), dense(context, mx::int32), dense(bonuses)};
+  return Kernel::call("Copies", inputs, {logits.shape()}, {mx::float32}, body)[0];
+}
+
 int columns(const mx::array& logits, const std::vector<Draw>& draws) {
   require(logits.ndim() == 2 && size_t(logits.shape(0)) == draws.size() && logits.shape(1) > 0,
           "each row of logits needs a draw");
@@ -213,6 +178,50 @@ mx::array run_distribution(const mx::array& logits, const std::vector<Draw>& dra
   return Kernel::call("Distribution", {dense(logits)}, {logits.shape()}, {mx::float32}, body)[0];
 }
 
+// [..., m, k] times [..., k, n], where either may be stored transposed.
+mx::array run_gemm(const mx::array& a, const mx::array& b, bool a_transposed, bool b_transposed) {
+  require(a.ndim() >= 2 && b.ndim() >= 2 && a.size() && b.size(), "both sides must be matrices");
+  auto operand = [](const mx::array& x, bool lines_first) {
+    const int batch = x.size() / x.shape(-1) / x.shape(-2);
+    return Operand{nullptr, batch, x.shape(lines_first ? -2 : -1), x.shape(lines_first ? -1 : -2), lines_first};
+  };
+  Operand left = operand(a, !a_transposed), right = operand(b, b_transposed);
+  require(left.batch == right.batch && left.depth == right.depth, "the matrices' shapes do not match");
+  mx::Shape shape = a.shape();
+  shape[a.ndim() - 2] = left.lines, shape.back() = right.lines;
+  auto body = [left, right](const Buffers& in, const Buffers& out) mutable {
+    left.data = in.at<float>(0), right.data = in.at<float>(1);
+    gemm(left, right, out.at<float>(0));
+  };
+  return Kernel::call("Gemm", {dense(a), dense(b)}, {shape}, {mx::float32}, body)[0];
+}
+
+// Calls function(width, out, inputs...) for each row of arrays of one shape.
+template <class Function, class... Rest>
+mx::array by_rows(Function function, const mx::array& x, const Rest&... rest) {
+  require(x.size() && ((rest.shape() == x.shape()) && ...), "the inputs differ in shape");
+  auto body = [function, size = x.size(), width = size_t(x.shape(-1))](const Buffers& in, const Buffers& out) {
+    for_rows(size / width, [&](size_t row) {
+      [&]<size_t... I>(std::index_sequence<I...>) {
+        function(width, out.at<float>(0) + row * width, in.at<float>(I) + row * width...);
+      }(std::make_index_sequence<1 + sizeof...(Rest)>());
+    });
+  };
+  return Kernel::call("Rows", {dense(x), dense(rest)...}, {x.shape()}, {mx::float32}, body)[0];
+}
+
+void add_rows_and_gradients(nb::module_& module) {
+  using In = const mx::array&;
+  module.def("gemm", run_gemm);
+  module.def("softmax", [](In x) { return by_rows(softmax, x); });
+  module.def("softmax_gradient", [](In y, In slope) { return by_rows(softmax_gradient, y, slope); });
+  module.def("swiglu", [](In gate, In up) { return by_rows(swiglu, gate, up); });
+  module.def("swiglu_gradient", [](In gate, In up, In slope) { return by_rows(swiglu_gradient, gate, up, slope); });
+  module.def("norm_gradient", [](In x, In slope, float eps) {
+    return by_rows([eps](int width, auto... rows) { norm_gradient(width, eps, rows...); }, x, slope);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(mtplx_cpu, module) {
@@ -221,13 +230,23 @@ NB_MODULE(mtplx_cpu, module) {
   module.attr("instruction_set") = kInstructionSet;
   module.attr("page") = kPage;
   module.def("use_threads", [](int threads) { pool().grow(threads); });
-  module.def("repack", repack);
-  module.def("quantize", quantize);
+  module.def("seconds", Kernel::seconds);
+  module.def("matrix", describe);
+  module.def("favour_copies", run_copies);
+  module.def("delta", run_delta);
   module.def("norm", normalise);
   module.def("layer", make_layer);
   module.def("sample", run_sample, "logits"_a, "draws"_a, "ids"_a = nb::none());
   module.def("distribution", run_distribution);
+  add_rows_and_gradients(module);
+  nb::class_<Arena>(module, "Arena").def(nb::init<size_t>()).def("view", [](const Arena& arena) {
+    return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(arena.data()), arena.size, PyBUF_WRITE));
+  });
   nb::class_<Matrix>(module, "Matrix")
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def("place", &Matrix::place, "arena"_a = nb::none())
+      .def("repack", repack)
+      .def("quantize", quantize)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
       .def("multiply", multiply)

@@ -54,6 +54,8 @@ inline Ints dot_pairs(Words w, const int16_t* pair) {
   return Ints(_mm256_madd_epi16(__m256i(w), _mm256_set1_epi32(load<int32_t>(pair))));
 }
 inline void relax() { _mm_pause(); }
+// Keeps GCC from reading a vector anew at each use, or regrouping sums until they spill.
+#define MTPLX_IN_REGISTER(v) asm("" : "+x"(v))
 #elif defined(MTPLX_NEON)
 constexpr const char* kInstructionSet = "neon";
 inline Floats fma(Floats a, Floats b, Floats c) {
@@ -90,6 +92,10 @@ inline Ints dot_pairs(Words w, const int16_t* pair) {
   return (both & 0xffff) * pair[0] + (both >> 16) * pair[1];
 }
 inline void relax() {}
+#endif
+
+#ifndef MTPLX_IN_REGISTER
+#define MTPLX_IN_REGISTER(v)
 #endif
 
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }

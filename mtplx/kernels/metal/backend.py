@@ -60,7 +60,7 @@ class MetalBackend(StockBackend):
         self.description = f"{self.name} with kernels"
         self._noise = self.compiled(lambda *arrays: [sampling.gumbel(*arrays)])
 
-    def prepare(self, module: Any, bits: int | None) -> None:
+    def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         def gated(leaf: Any) -> Any:
             quantized = type(leaf) in (nn.QuantizedLinear, nn.QuantizedEmbedding)
             return GatedMatmul(leaf, self.gate) if quantized and matmul.is_affine(leaf) else leaf

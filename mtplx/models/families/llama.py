@@ -13,22 +13,24 @@ from mtplx.models.target import Target
 from mtplx.models.weights import Weights
 
 
-def head_args(args: Any) -> Any:
-    """The head's one layer: Qwen's gated attention at the trunk's size, rotating whole heads."""
-    return qwen3_5.TextModelArgs(
+def head_dim_of(args: Any) -> int:
+    return int(getattr(args, "head_dim", None) or args.hidden_size // args.num_attention_heads)
+
+
+def head_block(args: Any, mlp_width: int, heads: int, kv_heads: int) -> Any:
+    """The head's one layer: Qwen's gated attention at the trunk's width, rotating whole heads."""
+    rope = {"type": "default", "rope_theta": args.rope_theta, "partial_rotary_factor": 1}
+    sizes = qwen3_5.TextModelArgs(
         hidden_size=args.hidden_size,
-        intermediate_size=args.intermediate_size,
-        num_attention_heads=args.num_attention_heads,
-        num_key_value_heads=args.num_key_value_heads,
-        head_dim=getattr(args, "head_dim", None),
+        intermediate_size=mlp_width,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim_of(args),
         rms_norm_eps=args.rms_norm_eps,
         full_attention_interval=1,
-        rope_parameters={
-            "type": "default",
-            "rope_theta": args.rope_theta,
-            "partial_rotary_factor": 1,
-        },
+        rope_parameters=rope,
     )
+    return qwen3_5.DecoderLayer(sizes, 0)
 
 
 class Llama(Family):
@@ -54,11 +56,17 @@ class Llama(Family):
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         for block in model.layers:  # only some of mlx-lm's attention classes keep it
-            block.self_attn.head_dim = head_args(model.args).head_dim
+            block.self_attn.head_dim = head_dim_of(model.args)
         return Target(model, [attention_layer(block, backend, kv_bits) for block in model.layers])
 
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
-        block = qwen3_5.DecoderLayer(head_args(target.model.args), 0)
+        args, shapes = target.model.args, source.shapes
+        mlp, queries, keys = (
+            shapes.get(f"layers.0.{name}_proj.weight", [0])[0]
+            for name in ("mlp.up", "self_attn.q", "self_attn.k")
+        )
+        size = head_dim_of(args)  # where a tensor is missing, the strict check will name it
+        block = head_block(args, mlp or 1, queries // size // 2 or 1, keys // size or 1)
         return QwenHead(source, block, target, backend, bits)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:

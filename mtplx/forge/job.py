@@ -1,0 +1,167 @@
+"""One forge from start to end: answer, train, evaluate and write, within a budget of time."""
+
+import functools
+import hashlib
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mtplx.forge import evaluate, prompts
+from mtplx.forge.answers import MOST_PROMPT_TOKENS, Answerer, Prompts
+from mtplx.forge.examples import Example, Stored, add_shard, stored_in, tokens_by_frequency
+from mtplx.forge.pack import Card, rounded, write_pack
+from mtplx.forge.start import regress
+from mtplx.forge.train import Trainer
+from mtplx.forge.work import Work, claim
+from mtplx.model import Model, Plan
+from mtplx.models.families.llama import Llama
+from mtplx.tuning.prompts import Prompt
+from mtplx.types import ContextError, ModelError, OptionError
+
+log = logging.getLogger(__name__)
+
+ANSWER_SHARE = 0.58  # of the time, which leaves about three passes over the answers
+REGRESSION_SHARE, MOST_REGRESSION_SECONDS = 0.08, 60  # of the time for training
+SAVE_SECONDS, MOST_SHARD_BYTES = 20, 2**28
+EVALUATION_COST = 3.5  # of a held-out row, as a multiple of a row in a step of training
+SPARE_SHARE = 0.01
+DRAFT_VOCABULARY = 4096
+CHECKPOINT_BYTES = 200  # times the width squared, for two copies and the pack
+
+Report = Callable[[str, float], None]  # what is going on, and the share of the time gone
+
+
+def forge(
+    plan: Plan, out: Path, minutes: float, own: Sequence[Prompt], keep_work: bool, report: Report
+) -> Card:
+    started, checkpoint = time.monotonic(), plan.located.checkpoint
+    if not Llama.covers(checkpoint.config) or checkpoint.config.get("hidden_size", 0) % 32:
+        raise ModelError(
+            f"Heads can be forged for dense models of the types {', '.join(Llama.model_types)}, "
+            f"with full attention and a width that 32 divides. {checkpoint.name} "
+            f"({checkpoint.model_type}) is not one."
+        )
+    made_from = checkpoint.revision, plan.located.quantization, [prompt.content for prompt in own]
+    with claim(out, hashlib.sha256(repr(made_from).encode()).hexdigest(), started) as work:
+        job = Job(Model(plan), work, 60 * minutes, report)
+        if work.trained_from is None:
+            job.answer(_prompts(job.model, own))
+        card = job.train_and_write(out, "your prompts" if own else "built-in prompts")
+        if not keep_work:
+            shutil.rmtree(work.folder)
+    return card
+
+
+def _prompts(model: Model, own: Sequence[Prompt]) -> Prompts:
+    tokenizer = model.loaded.tokenizer
+    if not own:
+        if not tokenizer.template:
+            raise OptionError(f"{model.name} has no chat template, so give it --prompts of text.")
+        return functools.partial(prompts.built_in, tokenizer)
+    longest, fitting = min(MOST_PROMPT_TOKENS, model.context_window - 3), []
+    for prompt in own:
+        try:
+            fitting.append(tuple(model.encode(prompt.content, raw=not tokenizer.template)))
+        except ContextError:
+            continue
+    fitting = [tokens for tokens in fitting if len(tokens) <= longest]
+    if len(set(fitting)) < 2:
+        raise OptionError(
+            f"--prompts needs at least two different prompts of up to {longest} tokens, since "
+            "some are held out. A good head takes hundreds."
+        )
+    if len(fitting) < len(own):
+        log.warning("%d prompts are over %d tokens, and left out", len(own) - len(fitting), longest)
+    return functools.partial(prompts.own, [list(tokens) for tokens in dict.fromkeys(fitting)])
+
+
+class Job:
+    def __init__(self, model: Model, work: Work, seconds: float, report: Report) -> None:
+        self.model, self._work, self._seconds, self._report = model, work, seconds, report
+
+    def _say(self, what: str) -> None:
+        left = max(0, self._seconds - self._work.spent) / 60
+        self._report(f"{what}; {left:.1f} minutes left", min(1, self._work.spent / self._seconds))
+
+    def answer(self, source: Prompts) -> None:
+        """Goes over its time only while there is too little to train and test on."""
+        work, end = self._work, ANSWER_SHARE * self._seconds
+        done = list(stored_in(work.folder))
+        answerer = Answerer(self.model, source, done)
+        width = self.model.loaded.target.model.args.hidden_size
+        data = max(0, end - work.spent) * answerer.tok_s * answerer.token_bytes
+        work.check_room(data + CHECKPOINT_BYTES * width**2)
+        sides, tokens = {e.held_out for e in done}, sum(len(e.tokens) for e in done)
+        self._say(f"Answering prompts, {tokens:,} tokens so far")
+        while work.spent < end or len(sides) < 2:
+            fresh: list[Example] = []
+            until = work.spent + min(SAVE_SECONDS, max(end - work.spent, 1))
+            while work.spent < until and sum(e.states.nbytes for e in fresh) < MOST_SHARD_BYTES:
+                fresh += answerer.step()
+            if work.spent >= end:
+                fresh += answerer.finish()
+            if fresh:
+                add_shard(work.folder, fresh)
+                work.note()
+            sides |= {e.held_out for e in fresh}
+            tokens += sum(len(e.tokens) for e in fresh)
+            self._say(f"Answering prompts, {tokens:,} tokens so far")
+            if len(sides) < 2 and work.spent >= self._seconds:
+                raise OptionError("The model wrote too little to learn from. Give it more minutes.")
+
+    def train_and_write(self, out: Path, source: str) -> Card:
+        loaded, stored = self.model.loaded, list(stored_in(self._work.folder))
+        examples, held_out = ([e for e in stored if e.held_out == side] for side in (False, True))
+        frequent = tokens_by_frequency(examples, loaded.vocabulary_size)
+        trainer, common = Trainer(loaded, examples, frequent), frequent[:DRAFT_VOCABULARY]
+        self._train(trainer, examples, sum(e.rows for e in held_out))
+        self._say("Evaluating")
+        weights, drafts = dict(tree_flatten(trainer.head.parameters())), {}
+        for name, bits in {"float": 0, "int8": 8, "int4": 4}.items():
+            trainer.head.update(tree_unflatten(rounded(weights, bits) if bits else weights))
+            drafts[name] = evaluate.draft(trainer.head, loaded, held_out, common)
+        scale, tokens = evaluate.calibrate(drafts["int8"]), sum(e.rows for e in examples)
+        card = Card(
+            trunk=self.model.located.pack.trunk(self.model.plan.machine),
+            prompts=source,
+            answers=len(examples),
+            tokens=tokens,
+            passes=trainer.rows / tokens,
+            minutes=self._work.spent / 60,
+            machine=f"{self.model.plan.machine} ({loaded.backend.description})",
+            held_out=len(held_out),
+            acceptance={name: evaluate.acceptance(each) for name, each in drafts.items()},
+            confidence_scale=scale,
+            draft_temperature=evaluate.draft_temperature(drafts["int8"], scale),
+        )
+        write_pack(out, self.model, weights, common, card)
+        return card
+
+    def _train(self, trainer: Trainer, examples: list[Stored], held_out_rows: int) -> None:
+        work, end = self._work, (1 - SPARE_SHARE) * self._seconds
+        if (began := work.trained_from) is None:
+            self._say("Fitting the head's first guess")
+            seconds = min(MOST_REGRESSION_SECONDS, REGRESSION_SHARE * (end - work.spent))
+            regress(trainer.head, self.model.loaded, examples, seconds)
+            began = work.spent
+        else:
+            trainer.restore(mx.load(str(work.checkpoint)))  # type: ignore[arg-type]
+        saved, agreements, reserve, row_seconds = work.spent, [], 0.0, math.inf
+        while (now := work.spent) < end - reserve:
+            rows = trainer.rows
+            agreements.append(trainer.step((now - began) / (end - reserve - began)))
+            step = work.spent - now
+            row_seconds = min(row_seconds, step / (trainer.rows - rows))
+            reserve = step + row_seconds * EVALUATION_COST * held_out_rows
+            if work.spent - saved > SAVE_SECONDS:
+                work.save(trainer.state(), began)
+                agreed = sum(agreements) / len(agreements)
+                self._say(f"Training, step {trainer.steps}: first drafts agree {agreed:.0%}")
+                saved, agreements = work.spent, []
+        work.save(trainer.state(), began)

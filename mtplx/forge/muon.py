@@ -1,0 +1,35 @@
+"""Momentum made orthogonal (Jordan et al.). MLX's own would run on the CPU's slow matmul."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx.optimizers import Optimizer
+
+from mtplx.kernels.training import Training
+
+MOMENTUM = 0.9
+BAND = 160  # rows made orthogonal together: whole matrices would cost as much as the batch
+
+
+class Muon(Optimizer):
+    def __init__(self, training: Training, rate: float, weight_decay: float) -> None:
+        super().__init__()
+        self._matmul, self._weight_decay = training.matmul, weight_decay
+        self.learning_rate = rate
+
+    def init_single(self, parameter: mx.array, state: dict[str, Any]) -> None:
+        state["momentum"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: dict[str, Any]) -> Any:
+        state["momentum"] = MOMENTUM * state["momentum"] + gradient
+        outputs, inputs = parameter.shape
+        band = next(n for n in range(min(BAND, inputs), 0, -1) if outputs % n == 0)
+        x = (MOMENTUM * state["momentum"] + gradient).reshape(-1, band, inputs)
+        x = x * mx.rsqrt(mx.square(x).sum((1, 2), keepdims=True) + 1e-20)
+        for _ in range(4):  # Newton-Schulz
+            gram = self._matmul(x, x, (False, True))
+            factor = 2.0315 * self._matmul(gram, gram) - 4.775 * gram + 3.4445 * mx.eye(band)
+            x = self._matmul(factor, x)
+        rate = self.learning_rate
+        step = rate * 0.2 * inputs**0.5  # as large as Adam's
+        return parameter * (1 - rate * self._weight_decay) - step * x.reshape(parameter.shape)

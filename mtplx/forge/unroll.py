@@ -1,0 +1,113 @@
+"""Run a head over whole examples at once, each row seeing what it would see while drafting."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mtplx.forge.examples import Example
+from mtplx.kernels.copies import LONGEST_MATCH, WINDOW
+from mtplx.kernels.interface import Span
+from mtplx.kernels.training import Training
+from mtplx.models.attention import AttentionLayer
+from mtplx.models.head import HeadModule
+
+
+class Rows(NamedTuple):
+    """Parts of examples, end to end. Each row is a token and the trunk's states before it."""
+
+    embedded: mx.array  # [rows, width]
+    hidden: mx.array  # [rows, width]
+    taps: list[mx.array]  # each [rows, width]
+    counts: list[int]
+
+
+class Batch(NamedTuple):
+    prompts: Rows  # these only supply keys and values
+    answers: Rows
+    wanted: mx.array  # for each row of the answers, the trunk's next hidden state
+
+
+def make_batch(examples: list[Example], embed: Callable[[mx.array], mx.array]) -> Batch:
+    def rows(parts: list[slice]) -> Rows:
+        pairs = list(zip(examples, parts, strict=True))
+        tokens = np.concatenate([e.tokens[1:][part] for e, part in pairs])
+        hidden, *taps = (
+            mx.array(np.concatenate([e.states[part, i] for e, part in pairs])).astype(mx.float32)
+            for i in range(examples[0].states.shape[1])
+        )
+        embedded = embed(mx.array(tokens)).astype(mx.float32)
+        return Rows(embedded, hidden, taps, [part.stop - part.start for part in parts])
+
+    wanted = np.concatenate([e.states[e.prompt_length :, 0] for e in examples])
+    return Batch(
+        rows([slice(0, e.prompt_length - 1) for e in examples]),
+        rows([slice(e.prompt_length - 1, len(e.states) - 1) for e in examples]),
+        mx.array(wanted).astype(mx.float32),
+    )
+
+
+def copy_levels(example: Example, ids: Any) -> Any:
+    """As kernels/copies.py has them, for each row of the answer and each of the sorted `ids`."""
+    tokens, known = example.tokens, np.arange(example.prompt_length, len(example.tokens) - 1)
+    columns, padded = np.searchsorted(ids, tokens), np.append(tokens, [-1] * LONGEST_MATCH)
+    levels = np.zeros((len(known), len(ids)), np.uint8)
+    behind = known[:, None] - np.arange(len(tokens))
+    row, at = np.nonzero((behind >= 0) & (behind < WINDOW))
+    for matched in range(LONGEST_MATCH + 1):
+        levels[row, columns[at]] = 1 + matched
+        same = padded[at - 1 - matched] == padded[known[row] - matched]
+        row, at = row[same], at[same]
+    return levels
+
+
+class UnrolledCache:
+    """Takes a prompt, and then its whole answer once for each draft of a chain."""
+
+    def __init__(self, training: Training) -> None:
+        self._training, self.offset = training, 0
+        self._keys: list[mx.array] = []
+        self._values: list[mx.array] = []
+
+    def append(self, keys: mx.array, values: mx.array) -> None:
+        self._keys.append(keys.squeeze(0))
+        self._values.append(values.squeeze(0))
+        self.offset = self._keys[0].shape[1]
+
+    def attend(self, queries: mx.array, scale: float, causal: bool) -> mx.array:
+        if len(self._keys) == 1:
+            return queries  # nothing reads a prompt's output
+        keys, values = (mx.concatenate(parts, axis=1) for parts in (self._keys, self._values))
+        rows, matmul = queries.shape[2], self._training.matmul
+        grouped = (queries * scale).reshape(len(keys), -1, queries.shape[3])
+        scores = matmul(grouped, keys, (False, True))
+        masked = scores.reshape(-1, rows, keys.shape[1]) + self._mask(rows)
+        weights = self._training.softmax(masked.reshape(scores.shape))
+        return matmul(weights, values).reshape(queries.shape)
+
+    def _mask(self, rows: int) -> mx.array:
+        """True entries up to where the row's chain began, then one from each step of it."""
+        row, chained = np.arange(rows)[:, None], len(self._keys) - 2
+        seen = [np.arange(self.offset + rows) <= np.maximum(self.offset + row - chained, 0)]
+        seen += [row - back == row.T for back in reversed(range(chained))]
+        return mx.array(np.where(np.concatenate(seen, axis=1), np.float32(0), np.float32(-1e30)))
+
+
+def unroll(head: HeadModule, batch: Batch, depth: int, training: Training) -> list[mx.array]:
+    """For each draft of a chain, the predicted hidden state at every row of the answers."""
+    layer = AttentionLayer(head.layers[0], gated=True)
+    caches = [UnrolledCache(training) for _ in batch.answers.counts]
+
+    def run(x: mx.array, counts: list[int]) -> mx.array:
+        normed: mx.array = head.norm(layer(x, list(map(Span, caches, counts))))
+        return normed
+
+    for rows in (batch.prompts, batch.answers):
+        x = head.fc(head.halves(rows.embedded, rows.hidden)) + head.from_taps(rows.taps)
+        outputs = [run(x, rows.counts)]
+    for _ in range(depth - 1):
+        # Each row goes on from the row before. No real chain reaches an answer's first rows.
+        states = mx.stop_gradient(mx.roll(outputs[-1], 1, axis=0))
+        outputs.append(run(head.fc(head.halves(rows.embedded, states)), rows.counts))
+    return outputs

@@ -1,0 +1,85 @@
+"""The folder of an unfinished forge: its data, its checkpoint and the time spent so far."""
+
+import contextlib
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mtplx.files import read_json, replacing, write_atomically
+from mtplx.forge.pack import FILES
+from mtplx.models.weights import Weights
+from mtplx.types import OptionError
+
+WORK_FORMAT = 1
+FOLDER = "unfinished"
+
+
+def check_destination(out: Path, overwrite: bool) -> None:
+    if out.exists() and not out.is_dir():
+        raise OptionError(f"--out must be a folder, and {out} is a file.")
+    if (out / "config.json").exists():
+        raise OptionError(f"{out} holds a model. Give the pack a folder of its own.")
+    if not overwrite and (taken := [name for name in FILES[::-1] if (out / name).exists()]):
+        raise OptionError(f"{out} already has a {taken[0]}. Add --force to replace it.")
+
+
+class Work:
+    def __init__(self, folder: Path, identity: str, started: float) -> None:
+        """`identity` stands for the model and the prompts; `started` is when this run began."""
+        self.folder, self.checkpoint = folder, folder / "checkpoint.safetensors"
+        self._file = folder / "progress.json"
+        fresh = {"format": WORK_FORMAT, "identity": identity, "seconds": 0.0, "trained_from": None}
+        self._state: dict[str, Any] = read_json(self._file) if self._file.exists() else fresh
+        if self._state.keys() != fresh.keys() or self._state["format"] != WORK_FORMAT:
+            raise OptionError(f"{folder} is from another release of mtplx. Delete it.")
+        if self._state["identity"] != identity:
+            raise OptionError(
+                f"{folder} holds work for another model or other prompts. Finish that, delete "
+                "it, or choose another --out."
+            )
+        self._zero = started - self._state["seconds"]
+
+    @property
+    def spent(self) -> float:
+        """Seconds, over all runs, less what interrupts have lost."""
+        return float(time.monotonic() - self._zero)
+
+    @property
+    def trained_from(self) -> float | None:
+        """When training began, if there is a checkpoint of it."""
+        began: float | None = self._state["trained_from"]
+        return began if self.checkpoint.exists() else None
+
+    def note(self, **changes: Any) -> None:
+        self._state |= {"seconds": self.spent, **changes}
+        write_atomically(self._file, json.dumps(self._state))
+
+    def save(self, state: Weights, trained_from: float) -> None:
+        with replacing(self.checkpoint) as fresh:
+            mx.save_safetensors(str(fresh), state)
+        self.note(trained_from=trained_from)
+
+    def check_room(self, needed: float) -> None:
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise OptionError(
+                f"This may take {needed / 1e9:.1f} GB of disk, and {self.folder.parent} has "
+                f"{free / 1e9:.1f} GB free. Make room, or give it fewer --minutes."
+            )
+
+
+@contextlib.contextmanager
+def claim(out: Path, identity: str, started: float) -> Iterator[Work]:
+    folder = out / FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OptionError(f"Another `mtplx forge` is working in {out}.") from None
+        yield Work(folder, identity, started)

@@ -1,0 +1,66 @@
+// The gated-delta rule with its convolution. ../recurrence.py defines what is computed.
+#pragma once
+
+#include <vector>
+
+#include "pool.h"
+#include "rows.h"
+
+namespace mtplx {
+
+struct Delta {
+  int key_heads, key_dim, value_heads, value_dim, taps;
+
+  int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+
+  // `history` is [taps - 1 + rows, channels] and `weights` is [taps, channels]. Leaves each row's
+  // queries, keys and values, the first two of unit length.
+  void convolve(const float* history, const float* weights, int rows, float* out) const {
+    const int width = channels();
+    for_rows(rows, [&](size_t row) {
+      float* mixed = out + row * width;
+      for_lanes(width, [&](auto read, auto write) {
+        Floats sum{};
+        for (int tap = 0; tap < taps; tap++) sum = fma(read(history + (row + tap) * width), read(weights + tap * width), sum);
+        write(mixed, sum * sigmoid(sum));
+      });
+      for (int head = 0; head < 2 * key_heads; head++) {
+        float* v = mixed + head * key_dim;
+        const float scale = 1 / std::sqrt((dot(v, v, key_dim) + 1e-6f) * (head < key_heads ? key_dim : 1));
+        for_lanes(key_dim, [&](auto read, auto write) { write(v, read(v) * scale); });
+      }
+    });
+  }
+
+  // a and b are [rows, value_heads]; the states are [value_heads, value_dim, key_dim].
+  void recur(const float* mixed, const float* a, const float* b, const float* log_rate, const float* a_bias, int rows,
+             const float* state, float* next_state, float* out) const {
+    pool().run(value_heads, [&](int first, int last) {
+      for (int head = first; head < last; head++) {
+        const size_t start = size_t(head) * value_dim * key_dim;
+        for (size_t row = 0; row < size_t(rows); row++) {
+          const float* query = mixed + row * channels() + head / (value_heads / key_heads) * key_dim;
+          const float* key = query + key_heads * key_dim;
+          const float* value = mixed + row * channels() + 2 * key_heads * key_dim + head * value_dim;
+          const float time = a[row * value_heads + head] + a_bias[head];
+          const float softplus = std::max(time, 0.f) + std::log1p(std::exp(-std::fabs(time)));
+          const float decay = std::exp(-std::exp(log_rate[head]) * softplus);
+          const float strength = 1 / (1 + std::exp(-b[row * value_heads + head]));
+          for (int d = 0; d < value_dim; d++) {
+            float* after = next_state + start + d * key_dim;
+            const float* before = row ? after : state + start + d * key_dim;
+            const float change = (value[d] - decay * dot(before, key, key_dim)) * strength;
+            Floats sums{};
+            for_lanes(key_dim, [&](auto read, auto write) {
+              const Floats updated = fma(read(key), splat(change), read(before) * decay);
+              write(after, updated), sums = fma(updated, read(query), sums);
+            });
+            out[(row * value_heads + head) * value_dim + d] = sum_lanes(sums);
+          }
+        }
+      }
+    });
+  }
+};
+
+}  // namespace mtplx

@@ -1,0 +1,141 @@
+// Products of float matrices, for training. Both sides are rounded to 12-bit integers with a scale
+// for each 256 terms, which is finer than bfloat16 and runs at twice the rate of float arithmetic.
+#pragma once
+
+#include <vector>
+
+#include "pool.h"
+#include "rows.h"
+
+namespace mtplx {
+
+// `batch` matrices of `lines` (the product's rows or columns) by `depth` (what is summed over).
+struct Operand {
+  const float* data;
+  int batch, lines, depth;
+  bool lines_first;  // stored as [lines, depth], or else as [depth, lines]
+};
+
+class Rounded {
+ public:
+  static constexpr int kLines = 2 * kLanes, kDepth = 256;
+  static constexpr float kTop = 2047;  // kDepth * kTop * kTop fits 32 bits
+  static constexpr float kLeastPeak = 1e-15f;  // keeps products of scales from being subnormal, and slow
+
+  struct Block {
+    Floats scales[2];
+    Ints pairs[kDepth / 2][2];  // each lane is one line at two depths
+  };
+
+  int panels = 0, blocks = 0;
+
+  const Block* panel(int matrix, int index) const { return &store_[(size_t(matrix) * panels + index) * blocks]; }
+
+  void set(const Operand& x) {
+    panels = ceil_div(x.lines, kLines), blocks = ceil_div(x.depth, kDepth);
+    store_.resize(std::max(store_.size(), size_t(x.batch) * panels * blocks));
+    pool().run(x.batch * blocks * panels, [&](int first, int last) {
+      for (int task = first; task < last; task++) {
+        int matrix = task / (blocks * panels), block = task / panels % blocks, panel = task % panels;
+        round(x, matrix, panel * kLines, block * kDepth, store_[(size_t(matrix) * panels + panel) * blocks + block]);
+      }
+    });
+  }
+
+ private:
+  static void round(const Operand& x, int matrix, int line, int start, Block& out) {
+    const int lines = std::min(kLines, x.lines - line), depth = std::min(kDepth, x.depth - start);
+    const float* data = x.data + size_t(matrix) * x.lines * x.depth;
+    x.lines_first ? round_lines(data + size_t(line) * x.depth + start, x.depth, lines, depth, out)
+                  : round_across(data + size_t(start) * x.lines + line, x.lines, lines, depth, out);
+  }
+
+  // Each line's values lie together. Missing lines keep stale codes, whose products are dropped.
+  static void round_lines(const float* data, size_t stride, int lines, int depth, Block& out) {
+    using Shorts = int16_t __attribute__((vector_size(16)));
+    for (int line = 0; line < lines; line++, data += stride) {
+      Floats peaks = splat(kLeastPeak);
+      for_lanes(depth, [&](auto read, auto) { peaks = max(peaks, max(read(data), -read(data))); });
+      const float peak = max_lanes(peaks), inverse = kTop / peak;
+      out.scales[line / kLanes][line % kLanes] = peak / kTop;
+      char* to = reinterpret_cast<char*>(out.pairs) + line * sizeof(int32_t);
+      for_lanes(depth, [&](auto read, auto) {
+        const Shorts codes = __builtin_convertvector(Ints(read(data) * inverse + kRounder), Shorts);
+        for (int pair = 0; pair < kLanes / 2; pair++, to += sizeof out.pairs[0]) {
+          std::memcpy(to, reinterpret_cast<const int16_t*>(&codes) + 2 * pair, sizeof(int32_t));
+        }
+      });
+    }
+  }
+
+  // The lines lie side by side.
+  static void round_across(const float* data, size_t stride, int lines, int depth, Block& out) {
+    int side = 0;
+    for_lanes(lines, [&](auto read, auto) {
+      Floats values[kDepth + 1], peaks = splat(kLeastPeak);
+      for (int d = 0; d < depth; d++) values[d] = read(data + d * stride), peaks = max(peaks, max(values[d], -values[d]));
+      values[depth] = Floats{};
+      const Floats inverse = kTop / peaks;
+      auto code = [&](int d) { return Ints(values[d] * inverse + kRounder); };
+      for (int d = 0; d < depth; d += 2) out.pairs[d / 2][side] = (code(d) & 0xffff) | code(d + 1) << 16;
+      out.scales[side++] = peaks / kTop;
+    });
+  }
+
+  std::vector<Block> store_;
+};
+
+template <int Rows>
+inline void add_tile(const Rounded::Block& a, const Rounded::Block& b, int row, int pairs, Floats (*out)[2]) {
+  Ints dots[Rows][2] = {};
+#pragma GCC unroll 2
+  for (int pair = 0; pair < pairs; pair++) {
+    const int16_t* codes = reinterpret_cast<const int16_t*>(a.pairs[pair]) + 2 * row;
+    Words low = Words(b.pairs[pair][0]), high = Words(b.pairs[pair][1]);
+    MTPLX_IN_REGISTER(low);
+    MTPLX_IN_REGISTER(high);
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; r++) {
+      dots[r][0] += dot_pairs(low, codes + 2 * r);
+      dots[r][1] += dot_pairs(high, codes + 2 * r);
+      MTPLX_IN_REGISTER(dots[r][0]);
+      MTPLX_IN_REGISTER(dots[r][1]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < Rows; r++) {
+    const float scale = a.scales[(row + r) / kLanes][(row + r) % kLanes];
+    for (int side : {0, 1}) out[row + r][side] += to_floats(dots[r][side]) * (b.scales[side] * scale);
+  }
+}
+
+// out is [batch, a.lines, b.lines].
+inline void gemm(const Operand& a, const Operand& b, float* out) {
+  constexpr int kLines = Rounded::kLines, kDepth = Rounded::kDepth;
+  constexpr int kBand = 4;  // panels of `a` that stay in the cache while `b` streams by
+  static thread_local Rounded reused[2];
+  Rounded &left = reused[0], &right = reused[1];
+  left.set(a), right.set(b);
+  const int bands = ceil_div(left.panels, kBand);
+  pool().run(a.batch * bands * right.panels, [&](int first, int last) {
+    for (int task = first; task < last; task++) {
+      const int matrix = task / (bands * right.panels), band = task / right.panels % bands;
+      const int column = task % right.panels * kLines, columns = std::min(kLines, b.lines - column);
+      for (int row = band * kBand * kLines; row < std::min((band + 1) * kBand * kLines, a.lines); row += kLines) {
+        const Rounded::Block *x = left.panel(matrix, row / kLines), *y = right.panel(matrix, column / kLines);
+        Floats sums[kLines][2] = {};
+        for (int start = 0; start < a.depth; start += kDepth, x++, y++) {
+          const int pairs = ceil_div(std::min(kDepth, a.depth - start), 2);
+          add_tile<6>(*x, *y, 0, pairs, sums);
+          for (int tile : {6, 11}) add_tile<5>(*x, *y, tile, pairs, sums);
+        }
+        for (int r = 0; r < std::min(kLines, a.lines - row); r++) {
+          float* to = out + (size_t(matrix) * a.lines + row + r) * b.lines + column;
+          for_lanes(columns, [&, side = 0](auto, auto write) mutable { write(to, sums[r][side++]); });
+        }
+      }
+    }
+  });
+}
+
+}  // namespace mtplx

@@ -1,0 +1,99 @@
+// How a plain function over buffers becomes a lazy MLX operation.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <mutex>
+
+#include "mlx/backend/cpu/encoder.h"
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
+
+namespace mx = mlx::core;
+
+namespace mtplx {
+
+using Arrays = std::vector<mx::array>;
+
+struct Buffers {
+  std::vector<void*> pointers;
+  template <class T>
+  T* at(int i) const { return static_cast<T*>(pointers[i]); }
+};
+
+// Runs a function over contiguous buffers on MLX's stream. The last `in_place` outputs are the
+// last inputs, updated where they lie, so that the graph orders successive writes to a cache.
+class Kernel : public mx::Primitive {
+ public:
+  using Body = std::function<void(const Buffers& in, const Buffers& out)>;
+
+  static Arrays call(const char* name, const Arrays& inputs, std::vector<mx::Shape> shapes,
+                     std::vector<mx::Dtype> dtypes, Body body, size_t in_place = 0) {
+    for (size_t i = inputs.size() - in_place; i < inputs.size(); i++) {
+      shapes.push_back(inputs[i].shape());
+      dtypes.push_back(inputs[i].dtype());
+    }
+    auto kernel = std::make_shared<Kernel>(name, std::move(body), in_place);
+    return mx::array::make_arrays(std::move(shapes), dtypes, kernel, inputs);
+  }
+
+  Kernel(const char* name, Body body, size_t in_place)
+      : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)), in_place_(in_place) {}
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    Buffers in, out;
+    std::vector<std::shared_ptr<mx::array::Data>> alive;
+    for (size_t i = 0; i < outputs.size(); i++) {
+      size_t from_end = outputs.size() - i;
+      if (from_end <= in_place_) outputs[i].copy_shared_buffer(inputs[inputs.size() - from_end]);
+      else outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
+      out.pointers.push_back(outputs[i].data<void>());
+      alive.push_back(outputs[i].data_shared_ptr());
+    }
+    for (const mx::array& input : inputs) {
+      in.pointers.push_back(const_cast<void*>(input.data<void>()));
+      alive.push_back(input.data_shared_ptr());
+    }
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [name = name_, body = body_, in = std::move(in), out = std::move(out), alive = std::move(alive)] {
+          const auto started = std::chrono::steady_clock::now();
+          body(in, out);
+          std::lock_guard lock(clock_mutex_);
+          spent_[name] += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+        });
+  }
+
+  // The time that each kind of kernel has taken so far.
+  static std::map<std::string, double> seconds() {
+    std::lock_guard lock(clock_mutex_);
+    return spent_;
+  }
+
+  void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("mtplx's CPU kernels need the CPU"); }
+  const char* name() const override { return name_; }
+
+ private:
+  static inline std::mutex clock_mutex_;
+  static inline std::map<std::string, double> spent_;
+  const char* name_;
+  Body body_;
+  size_t in_place_;
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline mx::array dense(const mx::array& x, mx::Dtype dtype = mx::float32) {
+  bool ours = x.has_primitive() && dynamic_cast<Kernel*>(&x.primitive());
+  bool ready = x.is_available() && x.flags().row_contiguous;
+  return (ours || ready) && x.dtype() == dtype ? x : mx::contiguous(mx::astype(x, dtype));
+}
+
+inline mx::array evaluated(const mx::array& x, mx::Dtype dtype = mx::float32) {
+  mx::array result = dense(x, dtype);
+  result.eval();
+  return result;
+}
+
+}  // namespace mtplx

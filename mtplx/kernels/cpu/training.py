@@ -1,0 +1,88 @@
+"""The C++ training kernels, given gradients that MLX can follow."""
+
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.qwen3_next import Qwen3NextMLP
+
+from mtplx.kernels.cpu.modules import Replaced, replace_modules
+from mtplx.kernels.training import Training
+
+Function = Callable[..., mx.array]
+
+
+def _differentiable(forward: Function, backward: Callable[..., Any]) -> Function:
+    """`backward` takes the inputs, the slope at the output, and the output."""
+    function: Any = mx.custom_function(forward)
+    function.vjp(backward)
+    return function  # type: ignore[no-any-return]
+
+
+class CpuTraining(Training):
+    def __init__(self, library: ModuleType) -> None:
+        self._library = library
+        flips = itertools.product((False, True), repeat=2)
+        self._products = {flip: self._product(*flip) for flip in flips}
+        self._softmax = _differentiable(
+            library.softmax, lambda x, slope, y: library.softmax_gradient(y, slope)
+        )
+        self._swiglu = _differentiable(
+            library.swiglu,
+            lambda inputs, slope, y: (
+                library.swiglu_gradient(*inputs, slope),
+                library.swiglu(inputs[0], slope),
+            ),
+        )
+
+    def _product(self, a_flipped: bool, b_flipped: bool) -> Function:
+        gemm = self._library.gemm
+
+        def backward(inputs: list[mx.array], slope: mx.array, _: mx.array) -> Any:
+            a, b = inputs
+            return (
+                gemm(b, slope, b_flipped, True)
+                if a_flipped
+                else gemm(slope, b, False, not b_flipped),
+                gemm(slope, a, True, a_flipped)
+                if b_flipped
+                else gemm(a, slope, not a_flipped, False),
+            )
+
+        return _differentiable(lambda a, b: gemm(a, b, a_flipped, b_flipped), backward)
+
+    def _norm(self, eps: float) -> Function:
+        library = self._library
+
+        def backward(inputs: list[mx.array], slope: mx.array, _: mx.array) -> Any:
+            x, gain = inputs
+            terms = (library.norm(x, mx.ones_like(gain), eps) * slope).reshape(-1, gain.size)
+            return library.norm_gradient(x, slope * gain, eps), terms.sum(0)
+
+        norm = _differentiable(lambda x, gain: library.norm(x, gain, eps), backward)
+        return lambda module, x: norm(x, module.weight)
+
+    def matmul(
+        self, a: mx.array, b: mx.array, transposed: tuple[bool, bool] = (False, False)
+    ) -> mx.array:
+        return self._products[transposed](a, b)
+
+    def softmax(self, x: mx.array) -> mx.array:
+        return self._softmax(x)
+
+    def adapt(self, module: Any) -> None:
+        replace_modules(module, self._faster)
+
+    def _faster(self, stock: Any) -> Any:
+        if type(stock) is nn.Linear:
+            return Replaced(stock, lambda m, x: self.matmul(x, m.weight, (False, True)))
+        if type(stock) is nn.RMSNorm:
+            return Replaced(stock, self._norm(stock.eps))
+        if type(stock) is Qwen3NextMLP:
+            return Replaced(
+                stock, lambda m, x: m.down_proj(self._swiglu(m.gate_proj(x), m.up_proj(x)))
+            )
+        return stock
