@@ -42,7 +42,7 @@ def count(located: loader.Located, backend: StockBackend) -> Counter[str]:
 
     def step(token: mx.array, state: mx.array) -> Any:
         logits = head.step(token, state, [Span(cache, 1)]).logits
-        return backend.sample(logits, [Draw(0.6, 20, 0.95, 0.0, 1)], head.vocabulary)
+        return backend.sample(logits, [Draw(0.6, 20, 0.95, 0.0, 1)])
 
     mx.export_function(
         lambda e: nodes.update([e["name"]] if e["type"] == "primitive" else []), step, *inputs

@@ -8,11 +8,8 @@ import contextlib
 import inspect
 import os
 import random
-import re
-import subprocess
 import sys
 import tempfile
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from servers import Server, mtplx_serve
 
 from mtplx.paths import cache_folder
 
@@ -28,24 +26,12 @@ SOAK_REQUESTS, SOAK_WARM_UP, SOAK_CLIENTS = 1000, 300, 6
 
 
 @contextlib.contextmanager
-def server(cache: str) -> Iterator[tuple[httpx.Client, int]]:
-    command = [sys.executable, "-m", "mtplx", "serve", "--port", "0", *sys.argv[2:]]
-    env = {**os.environ, "MTPLX_CACHE": cache}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-        try:
-            assert process.stderr
-            for line in process.stderr:
-                print(line, end="", file=sys.stderr)
-                if found := re.search(r" at (http://\S+)", line):
-                    threading.Thread(target=process.stderr.read, daemon=True).start()
-                    yield httpx.Client(base_url=found[1], timeout=600), process.pid
-                    break
-        finally:
-            process.terminate()
-            process.wait()
+def server() -> Iterator[tuple[httpx.Client, Server]]:
+    with mtplx_serve(*sys.argv[2:]) as started:
+        yield httpx.Client(base_url=started.url, timeout=600), started
 
 
-def turns(cache: str) -> None:
+def turns() -> None:
     def ask(client: httpx.Client, label: str, messages: list[Any], **more: Any) -> Any:
         body = {"messages": messages, "max_tokens": 32, "seed": 0, **more}
         reply = client.post("/v1/chat/completions", json=body).json()
@@ -60,10 +46,10 @@ def turns(cache: str) -> None:
         return [*first, reply, {"role": "user", "content": question}]
 
     first = [{"role": "user", "content": f"{SOURCE[:17500]}\n\nWhat does this module do?"}]
-    with server(cache) as (client, _):
+    with server() as (client, _):
         reply = ask(client, "first turn", first)
         warm = [ask(client, "second turn", after(reply, "Name one of its classes."))]
-    with server(cache) as (client, _):
+    with server() as (client, _):
         second = after(reply, "Who would use it?")
         warm.append(ask(client, "second turn after a restart", second))
         cold = [
@@ -100,22 +86,21 @@ def soak_request(client: httpx.Client, number: int) -> str:
     return "500" if "The server failed" in response.text else str(response.status_code)
 
 
-def soak(cache: str) -> None:
-    def memory(field: str) -> float:
-        return int(Path(f"/proc/{pid}/status").read_text().split(field)[1].split()[0]) * 1024 / 1e6
-
-    with server(cache) as (client, pid), ThreadPoolExecutor(SOAK_CLIENTS) as pool:
+def soak() -> None:
+    with server() as (client, process), ThreadPoolExecutor(SOAK_CLIENTS) as pool:
         outcomes = Counter(pool.map(lambda n: soak_request(client, n), range(SOAK_WARM_UP)))
-        warm = memory("VmRSS:")
+        warm = process.megabytes("VmRSS")
         outcomes.update(
             pool.map(lambda n: soak_request(client, n), range(SOAK_WARM_UP, SOAK_REQUESTS))
         )
         print(dict(outcomes))
-        print(f"MB: {warm:.0f} warm, {memory('VmRSS:'):.0f} last, {memory('VmHWM:'):.0f} peak")
+        last, peak = map(process.megabytes, ("VmRSS", "VmHWM"))
+        print(f"MB: {warm:.0f} warm, {last:.0f} last, {peak:.0f} peak")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         if (kernels := cache_folder() / "kernels").exists():
             Path(folder, "kernels").symlink_to(kernels)
-        {"turns": turns, "soak": soak}[sys.argv[1]](folder)
+        os.environ["MTPLX_CACHE"] = folder
+        {"turns": turns, "soak": soak}[sys.argv[1]]()

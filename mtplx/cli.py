@@ -29,6 +29,10 @@ class Group(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise  # click ends quietly
+        except MemoryError as error:
+            raise click.ClickException(
+                "Out of memory. Lower --memory-budget, or choose a smaller model."
+            ) from error
         except (MtplxError, OSError) as error:
             raise click.ClickException(str(error)) from error
 

@@ -1,17 +1,16 @@
 """The config file: the user's own settings, then the profiles that `mtplx tune` stores."""
 
 import contextlib
-import fcntl
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from mtplx import settings
 from mtplx import values as v
-from mtplx.files import normalise_keys, read_text, read_toml, suggestion, write_atomically
+from mtplx.files import locked, normalise_keys, read_text, read_toml, suggestion, write_atomically
 from mtplx.types import MAX_DEPTH, MAX_DRAFTS, ConfigError
 
 CONFIG_FORMAT = 1
@@ -30,6 +29,7 @@ class Setup:
     kernels: str
     revision: str
     mlx: str
+    cluster: str = ""  # each rank's machine, where there are several
 
     def differences(self, other: "Setup") -> list[str]:
         return [name for name, value in asdict(self).items() if value != getattr(other, name)]
@@ -108,10 +108,11 @@ def _read_profile(entry: Any, where: str) -> Profile:
             parsed[key] = _PARSERS[key](value)
         except ValueError as error:
             raise ConfigError(f"{where}: {key} {error}") from None
-    required = [*(f.name for f in fields(Setup)), "depth"]
+    required = [*(f.name for f in fields(Setup) if f.default is MISSING), "depth"]
     if missing := [name for name in required if name not in parsed]:
         raise ConfigError(f"{where} lacks {missing[0]}. Delete that profile and tune again.")
-    return Profile(setup=Setup(**{f.name: parsed.pop(f.name) for f in fields(Setup)}), **parsed)
+    setup = Setup(**{f.name: parsed.pop(f.name, f.default) for f in fields(Setup)})
+    return Profile(setup=setup, **parsed)
 
 
 def read_config(path: Path) -> Config:
@@ -126,13 +127,11 @@ def read_config(path: Path) -> Config:
 def _locked(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_name(f".{path.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(path):
             yield
     except OSError as error:
-        raise ConfigError(
-            f"Cannot write {path}: {error.strerror}. Set MTPLX_CONFIG to a file that you can write."
-        ) from error
+        cause = f"Cannot write {path}: {error.strerror}." if error.strerror else error
+        raise ConfigError(f"{cause} Set MTPLX_CONFIG to a file that you can write.") from error
 
 
 def check_writable(path: Path) -> None:

@@ -3,43 +3,67 @@
 import codecs
 import contextlib
 import difflib
+import fcntl
 import json
 import os
+import re
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mtplx.types import ConfigError
 
+MAX_TEXT_BYTES = 16 * 2**20  # of a file that a person writes
+MAX_JSON_BYTES = 256 * 2**20  # of a model's own files, whose indexes list every tensor
 
-def decode(data: bytes, source: object) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark; any line ends become newlines."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+def encoding_of(start: bytes) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_stream(stream: IO[bytes], source: object, limit: int = MAX_TEXT_BYTES) -> str:
+    """Any line ends become newlines."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise ConfigError(f"{source} is over the limit of {limit >> 20} MiB.")
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{source} is not UTF-8 (line {line}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ConfigError(f"{source}, line {line}, is not UTF-8. Save it as UTF-8.") from error
+    if "\0" in text:  # UTF-16 without its mark would pass as UTF-8
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{source}, line {line}, holds a zero byte. Save it as UTF-8.")
+    return text
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
-        return decode(path.read_bytes(), path)
+        with path.open("rb") as file:
+            return read_stream(file, path, limit)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_text(path, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold a JSON object.")
     return value
+
+
+def place_of(key: str, path: Path) -> str:
+    """For messages: a TOML file, and the line that first sets a key in any spelling."""
+    spelt = "[-_]".join(map(re.escape, key.split("_")))
+    text = read_text(path)
+    found = re.search(rf"""(?im)^[ \t\[]*["']?{spelt}["']?[ \t]*[=\]]""", text)
+    return f"{path}, line {1 + text.count(chr(10), 0, found.start())}" if found else str(path)
 
 
 def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
@@ -70,8 +94,16 @@ def normalise_keys(table: dict[str, Any], source: object) -> dict[str, Any]:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about an unknown name, when a known one is close."""
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    close = difflib.get_close_matches(word[:80].lower(), list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Keep other processes off `path`. Without `wait`, raises BlockingIOError if one is on it."""
+    with path.with_name(f".{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
 
 
 @contextlib.contextmanager
@@ -82,10 +114,11 @@ def replacing(path: Path) -> Iterator[Path]:
         fresh = Path(scratch, path.name)
         try:
             yield fresh
-        except RuntimeError as error:  # how MLX reports a failed write
-            raise OSError(f"Cannot write {path}: {error} Is the disk full?") from error
-        with fresh.open("rb") as file:
-            os.fsync(file.fileno())
+            with fresh.open("rb") as file:
+                os.fsync(file.fileno())
+        except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter
+            cause = getattr(error, "strerror", None) or error
+            raise OSError(f"Cannot write {path}: {cause}. Is the disk full?") from error
         if path.exists():
             fresh.chmod(path.stat().st_mode)
         fresh.replace(path)

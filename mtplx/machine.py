@@ -15,6 +15,8 @@ class Machine:
     memory: int  # bytes
     usable_memory: int  # what a model may take: Metal's working set, or a container's limit
     metal: bool = False
+    rank: int = 0
+    ranks: int = 1  # processes that share the model
 
     @property
     def prefers_float16(self) -> bool:

@@ -4,13 +4,15 @@ import gc
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
 
 from mtplx import settings
+from mtplx.cluster.link import Link
+from mtplx.cluster.mirror import Leader
 from mtplx.config import Setup, read_config
 from mtplx.engine.budget import plan_budget
 from mtplx.engine.disk import DiskStore
@@ -18,15 +20,15 @@ from mtplx.engine.engine import Engine
 from mtplx.engine.policy import Policy
 from mtplx.engine.prefix_cache import PrefixCache
 from mtplx.kernels import select_backend
-from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.machine import GIB, this_machine
+from mtplx.kernels.stock import StockBackend
+from mtplx.machine import GIB, Machine, this_machine
 from mtplx.models import hub, loader
 from mtplx.models.packs import default_pack, find_pack
 from mtplx.models.target import Target
 from mtplx.options import resolve
 from mtplx.paths import cache_folder, config_file
 from mtplx.stats import Piece, Result
-from mtplx.types import Message, ModelError, OptionError, Options
+from mtplx.types import ClusterError, Message, ModelError, OptionError, Options
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,21 @@ class Plan:
     """Settings from every source, and the files that they name. No weights are read yet."""
 
     def __init__(
-        self, given: settings.Values, must_fit: bool = True, download: bool = True
+        self,
+        given: settings.Values,
+        must_fit: bool = True,
+        download: bool = True,
+        link: Link | None = None,
     ) -> None:
         self.config, self.machine = read_config(config_file()), this_machine()
+        self.link, self.cluster = link, ""
+        if link:  # all ranks go by the smallest, so that they choose alike
+            machines = [Machine(**each) for each in link.gather(asdict(self.machine))]
+            usable = min(machine.usable_memory for machine in machines)
+            self.machine = replace(
+                machines[0], usable_memory=usable, rank=link.rank, ranks=link.size
+            )
+            self.cluster = "; ".join([link.transport, *map(str, machines)])
         stored = settings.override(self.config.values, settings.from_variables())
         self.values = values = settings.override(stored, given)
         pack = find_pack(values["model"]) if "model" in values else default_pack(self.machine)
@@ -61,6 +75,28 @@ class Plan:
         longest = self.located.context_window
         if values.get("context_window", longest) > longest:
             raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
+        self.kv_bits = int(values.get("kv_bits", 0)) or None
+
+    def load(self) -> loader.Loaded:
+        """The weights; in a cluster, this rank's share."""
+        backend, link = select_backend(), self.link
+        if self.values.get("wire_memory") and self.machine.metal:
+            mx.set_wired_limit(self.machine.usable_memory)
+        if not link:
+            return loader.load(self.located, backend, self.kv_bits)
+        if backend.on_gpu:  # each rank would judge our kernels for itself, and round differently
+            backend = StockBackend()
+        own = [self.located.checkpoint.revision, self.located.quantization, self.kv_bits]
+        own += [backend.name, *map(version, ("mtplx", "mlx", "mlx-lm"))]
+        for rank, theirs in enumerate(link.gather(own)):
+            if theirs != own:
+                raise ClusterError(
+                    f"Ranks {link.rank} and {rank} differ in weights, settings or versions: "
+                    f"{own} against {theirs}."
+                )
+        loaded = loader.load(self.located, backend, self.kv_bits, link.group)
+        link.gather("loaded")
+        return loaded if link.rank else replace(loaded, target=Leader(loaded.target, link))
 
 
 class Model:
@@ -70,11 +106,8 @@ class Model:
         self.plan, self.values, self.located = plan, plan.values, plan.located
         self.name = plan.located.pack.name
         resolve(plan.values, plan.located, None)  # refuses bad settings before the slow part
-        backend = select_backend()
-        if plan.values.get("wire_memory") and plan.machine.metal:
-            mx.set_wired_limit(plan.machine.usable_memory)
-        self._kv_bits = kv_bits = int(plan.values.get("kv_bits", 0)) or None
-        self.loaded = loader.load(plan.located, backend, kv_bits)
+        self.loaded = plan.load()
+        backend, kv_bits = self.loaded.backend, plan.kv_bits
         self.budget = plan_budget(self.loaded, plan.machine, plan.values.get("memory_budget"))
         self.context_window = self.budget.context_window(
             plan.located.context_window, plan.values.get("context_window")
@@ -88,13 +121,11 @@ class Model:
             kernels=backend.description,
             revision=plan.located.checkpoint.revision,
             mlx=version("mlx"),
+            cluster=plan.cluster,
         )
         self.profile = plan.config.profile_for(self.setup)
-        if isinstance(backend, MetalBackend):
-            backend.gate.unused |= set(self.profile.slower_kernels if self.profile else ())
-            pin = plan.values.get("spec_pin")
-            if pin or (pin is False and not self.profile):
-                (backend.gate.unused.discard if pin else backend.gate.unused.add)("matmul")
+        slower = self.profile.slower_kernels if self.profile else None
+        backend.choose_kernels(slower, plan.values.get("spec_pin"))
         self.engine = self.new_engine()
         if self.loaded.target.new_cache().resumable:
             self.engine.prefixes = PrefixCache(self.budget, self.loaded.tokenizer)
@@ -116,7 +147,7 @@ class Model:
             setup.mlx,
         )
         try:
-            if self.engine.prefixes:
+            if self.engine.prefixes and not self.plan.link:  # each rank has a share of a prefix
                 self.engine.prefixes.attach(
                     DiskStore(folder, repr((*made_by, version("mtplx"))), capacity)
                 )
@@ -133,7 +164,7 @@ class Model:
         self.loaded.backend.release_memory()
 
     def reload(self) -> None:
-        loaded = loader.load(self.located, self.loaded.backend, self._kv_bits)
+        loaded = loader.load(self.located, self.loaded.backend, self.plan.kv_bits)
         self.loaded = replace(loaded, tokenizer=self.loaded.tokenizer)
         self.engine.use(self.loaded)
         if self.engine.prefixes:

@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+_PACKAGE = Path(__file__).parent
+# Inside the package in a wheel, beside it in a checkout.
+PACKS = next(p for p in (_PACKAGE / "model_packs", _PACKAGE.parent / "model_packs") if p.is_dir())
+
 
 def _path(variable: str, base_variable: str, base: str, name: str) -> Path:
     default = Path(os.environ.get(base_variable) or base, name)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtplx import values as v
-from mtplx.files import suggestion
+from mtplx.files import place_of, suggestion
 from mtplx.types import MAX_DEPTH, MAX_DRAFTS, ConfigError, OptionError
 
 Values = dict[str, Any]  # parsed, by setting name; what is unset is absent
@@ -53,8 +53,8 @@ DRAFTING = {
         "Discard a draft shorter than this.", "LLAMA_ARG_SPEC_DRAFT_N_MIN"),
     "spec_draft_p_min": Setting(_SHARE, "P",
         "Stop drafting below this confidence.", "LLAMA_ARG_SPEC_DRAFT_P_MIN"),
-    "spec_draft_sampling": Setting(v.choice("coupled", "greedy", "probabilistic"), "HOW",
-        "coupled, greedy or probabilistic.", "LLAMA_ARG_SPEC_DRAFT_SAMPLING"),
+    "spec_draft_sampling": Setting(v.choice("coupled", "greedy", "probabilistic"),
+        "coupled|greedy|probabilistic", "How drafts are drawn and verified.", "LLAMA_ARG_SPEC_DRAFT_SAMPLING"),
     "greedy_max_context": Setting(v.also("off", 0, v.integer(0)), "TOKENS",
         "Past this prompt length, greedy drafts become coupled.", "MTPLX_GREEDY_TRIO_MAX_CONTEXT"),
     "draft_vocab": Setting(v.also("off", 0, v.integer(0)), "N|off",
@@ -120,14 +120,15 @@ def from_variables() -> Values:
 
 def from_config(table: Mapping[str, Any], path: Path) -> Values:
     """Files that the config names are looked for beside it."""
-    given = dict(table)
+    parsed: Values = {}
     for name, value in table.items():
         if name in SETTINGS and SETTINGS[name].metavar == "FILE" and isinstance(value, str):
-            given[name] = path.parent / Path(value).expanduser()
-    try:
-        return parse(given)
-    except OptionError as error:
-        raise ConfigError(f"{path}: {error}") from None
+            value = path.parent / Path(value).expanduser()
+        try:
+            parsed |= parse({name: value})
+        except OptionError as error:
+            raise ConfigError(f"{place_of(name, path)}: {error}") from None
+    return parsed
 
 
 def override(lower: Values, higher: Values) -> Values:

@@ -31,6 +31,10 @@ class OptionError(MtplxError, ValueError):
     """An option or a prompt is not valid."""
 
 
+class ClusterError(MtplxError):
+    """The ranks that share a model cannot work together."""
+
+
 class BusyError(MtplxError):
     """There is no room for another request just now."""
 

@@ -89,7 +89,9 @@ def mlx_lm_tokens(model, count, **options):
 def test_output_equals_mlx_lms_at_every_depth(checkpoint, family):
     model = load_stock(checkpoint(family), quantize="none", ignore_eos=True, max_tokens=200)
     model.engine.chunk = 16
-    expected = mlx_lm_tokens(model, 200)
+    # mlx-lm cannot run shared indexers; there transformers' logits vouch for our plain decoding.
+    shares = family == "glm_moe_dsa"
+    expected = model.generate(PROMPT, depth=0).tokens if shares else mlx_lm_tokens(model, 200)
     assert len(set(expected)) > 15, "a short loop would prove little"
     for depth in (0, 1, 2, 3):
         result = model.generate(PROMPT, depth=depth)
@@ -113,8 +115,13 @@ def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
         "qwen3_5_moe",
         "qwen3_next",
         "gemma4_small",
+        *tiny.DEEPSEEKS,
     ):
         options = {"quantize": 8}  # MLX's CPU cannot multiply unquantized experts in bfloat16
+    if "kv_bits" in options and family in tiny.DEEPSEEKS[1:]:
+        with pytest.raises(mtplx.ModelError, match="latent attention"):
+            load_stock(checkpoint(family, dtype), **options)
+        return
     model = load_stock(checkpoint(family, dtype), ignore_eos=True, max_tokens=40, **options)
     target, head = model.loaded.target, model.loaded.head
     cache = target.new_cache()

@@ -1,6 +1,5 @@
 """Forging: the trainer's head is the head that we run, and a job survives being stopped."""
 
-import fcntl
 import itertools
 import json
 import shutil
@@ -14,6 +13,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mtplx
+from mtplx.files import locked
 from mtplx.forge import evaluate, job, prompts, train
 from mtplx.forge.examples import stored_in
 from mtplx.forge.start import new_head
@@ -99,7 +99,6 @@ def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeyp
         "pack.toml",
     ]
 
-    model = mtplx.load(out)
     body = {"messages": [{"role": "user", "content": "Unseen"}], "max_tokens": 40}
     with (
         server_process("--model", out) as server,
@@ -222,8 +221,7 @@ def test_what_cannot_work_is_refused_before_the_long_part(
     assert "--force" in refusal(out=forged[0])
     assert "other prompts" in refusal("--force", out=forged[0])
     assert (forged[0] / "mtp.safetensors").read_bytes() == before
-    with (out / "unfinished/lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(out / "unfinished/progress.json"):
         assert "Another" in refusal()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
     assert "0.0 GB free" in refusal()

@@ -32,7 +32,7 @@ def mac(chip, memory):
         (mac("Apple M1 Max", 32), "qwen-3.8-27b-bare"),
         (mac("Apple M4", 16), "qwen-3.5-9b"),
         (mac("Apple M1", 8), "qwen-3.5-4b"),
-        (Machine("x86", 512 * GIB, 512 * GIB), "smollm2-135m"),
+        (Machine("x86", 512 * GIB, 512 * GIB), "smollm2-360m"),
     ],
 )
 def test_the_default_is_the_best_pack_that_fits(machine, pack):

@@ -273,6 +273,20 @@ def test_a_repository_neither_runs_code_nor_reads_outside_itself(tmp_path):
         mtplx.load(folder)
 
 
+def real_tensors(name):
+    """A real head's, as lazy zeros."""
+    stored, types = {}, {"F32": mx.float32, "F8_E4M3": mx.uint8}
+    for line in (tiny.SHARED / "tensors" / f"{name}.head.tsv").read_text().splitlines()[1:]:
+        tensor, shape, kind = line.split("\t")
+        last = re.search(r"\{0\.\.(\d+)\}", tensor)
+        names = (
+            [tensor.replace(last[0], str(e)) for e in range(int(last[1]) + 1)] if last else [tensor]
+        )
+        zeros = mx.zeros([int(size) for size in shape.split("x")], types.get(kind, mx.bfloat16))
+        stored |= dict.fromkeys(names, zeros)
+    return stored
+
+
 def real_model(name):
     config = json.loads((tiny.SHARED / "configs" / f"{name}.json").read_text())
     kind, args = family_for(config).classes(config)
@@ -291,14 +305,7 @@ def real_model(name):
 def test_head_names_and_shapes_are_the_real_ones(name):
     model, _ = real_model(name)
     args = model.get("language_model", model).args
-    stored = {}
-    for line in (tiny.SHARED / "tensors" / f"{name}.head.tsv").read_text().splitlines()[1:]:
-        tensor, shape, _ = line.removeprefix("mtp.").split("\t")
-        last = re.search(r"\{0\.\.(\d+)\}", tensor)
-        for each in (
-            [tensor.replace(last[0], str(e)) for e in range(int(last[1]) + 1)] if last else [tensor]
-        ):
-            stored[each] = mx.zeros([int(size) for size in shape.split("x")])
+    stored = {n.removeprefix("mtp."): tensor for n, tensor in real_tensors(name).items()}
     head = HeadModule(
         type(model.layers[0])(args, args.full_attention_interval - 1), args.hidden_size, 1e-6
     )

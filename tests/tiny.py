@@ -32,7 +32,9 @@ AGENT_TEMPLATE = (
 )
 QWENS = ["qwen3_5", "qwen3_5_moe", "qwen3_next"]
 GEMMAS = ["gemma4", "gemma4_small"]
-FAMILIES = ["llama", *QWENS, *GEMMAS]
+DEEPSEEKS = ["glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v3", "deepseek_v32"]
+FAMILIES = ["llama", *QWENS, *GEMMAS, *DEEPSEEKS]
+EXTRA = "model.layers.4."  # DeepSeek's head
 CONTEXT_STRENGTH = {
     "llama": 0.07,
     "qwen3_5": 0.07,
@@ -40,6 +42,7 @@ CONTEXT_STRENGTH = {
     "qwen3_next": 0.1,
     "gemma4": 0.7,
     "gemma4_small": 0.45,
+    **dict.fromkeys(DEEPSEEKS, 0.06),
 }
 TOKENS = [int(t) for t in np.random.RandomState(0).randint(0, 256, 23)]  # 20, then 3 as drafts
 
@@ -141,8 +144,11 @@ def make_agreeable(family, trunk, assistant):
     for name in trunk:
         if re.search(r"(o|out|down)_proj", name):
             trunk[name] *= CONTEXT_STRENGTH[family]
-    trunk["mtp.fc.weight"] = 0.02 * trunk["mtp.fc.weight"] + 0.3 * np.eye(
-        WIDTH, 2 * WIDTH, dtype=np.float32
+    join, token_norm, norm = (
+        (f"{EXTRA}{name}.weight" for name in ("eh_proj", "enorm", "shared_head.norm"))
+        if family in DEEPSEEKS
+        else (f"mtp.{name}.weight" for name in ("fc", "pre_fc_norm_embedding", "norm"))
     )
-    trunk["mtp.pre_fc_norm_embedding.weight"][:] = family == "llama"
-    trunk["mtp.norm.weight"] = trunk[final]
+    trunk[join] = 0.02 * trunk[join] + 0.3 * np.eye(WIDTH, 2 * WIDTH, dtype=np.float32)
+    trunk[token_norm][:] = family not in QWENS
+    trunk[norm] = trunk[final]

@@ -1,28 +1,29 @@
 """Compare configurations from our logs and llama-server's."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mtplx.files import encoding_of
 from mtplx.stats import ratio
 from mtplx.tuning.results import Row
 from mtplx.types import OptionError
 
 LONGEST_LINE = 4096  # characters; longer ones are read in parts, and hold no figures of ours
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_N = r"(\d+(?:[.,]\d+)?)"
+_COUNT = r"(\d{1,15})"
+_N = r"(\d{1,15}(?:[.,]\d{1,15})?)"
 # Each pattern runs to the end of its last figure, so a line that was cut off matches nothing.
 _OURS = re.compile(
-    r"MTP acceptance \d+% \((\d+)/(\d+)\) \| [\d.]+ tok/s \((\d+) in ([\d.]+) s\) \| (\d+) drafts"
-    r" \| first token [\d.]+ s \| (model=.*);"
+    rf"MTP acceptance \d+% \({_COUNT}/{_COUNT}\) \| [\d.]+ tok/s \({_COUNT} in {_N} s\)"
+    rf" \| {_COUNT} drafts \| first token [\d.]+ s \| (model=.*);"
 )
-_LLAMA_TIME = re.compile(rf"(?<!prompt )eval time = +{_N} ms / +(\d+) (?:tokens|runs)")
+_LLAMA_TIME = re.compile(rf"(?<!prompt )eval time = +{_N} ms / +{_COUNT} (?:tokens|runs)")
 _LLAMA_DRAFTS = re.compile(
-    rf"draft acceptance(?: rate)? = +{_N} \( *(\d+) accepted / +(\d+) generated\)"
-    rf"(?:, mean len = +(\d+[.,]\d\d))?"
+    rf"draft acceptance(?: rate)? = +{_N} \( *{_COUNT} accepted / +{_COUNT} generated\)"
+    rf"(?:, mean len = +(\d{{1,15}}[.,]\d\d))?"
 )
 
 
@@ -48,11 +49,14 @@ class Totals:
         self.drafted_in_rounds += drafted if rounds else 0
 
 
+def _number(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
 def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
-            wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
+            file = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace")
             while line := file.readline(LONGEST_LINE):
                 yield _COLOUR.sub("", line)
     except OSError as error:
@@ -65,16 +69,16 @@ def _read(path: Path) -> dict[str, Totals]:
     for line in _lines(path):
         if match := _OURS.search(line):
             totals = found.setdefault(match[6], Totals())
-            totals.add_request(int(match[3]), float(match[4]))
+            totals.add_request(int(match[3]), _number(match[4]))
             totals.add_drafts(int(match[1]), int(match[2]), int(match[5]))
         elif match := _LLAMA_TIME.search(line):
-            milliseconds = float(match[1].replace(",", "."))
+            milliseconds = _number(match[1])
             found.setdefault("llama-server", Totals()).add_request(
                 int(match[2]), milliseconds / 1000
             )
         elif match := _LLAMA_DRAFTS.search(line):
-            accepted, mean = int(match[2]), float((match[4] or "1").replace(",", "."))
-            rounds = ratio(accepted, mean - 1)  # its mean length is 1 + accepted / rounds
+            accepted, mean = int(match[2]), _number(match[4] or "1")
+            rounds = ratio(accepted, max(0, mean - 1))  # its mean length is 1 + accepted / rounds
             found.setdefault("llama-server", Totals()).add_drafts(accepted, int(match[3]), rounds)
     if not found:
         raise OptionError(f"{path} has no finished requests. Give a log of mtplx or llama-server.")

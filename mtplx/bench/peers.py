@@ -13,27 +13,27 @@ from mtplx.model import Model
 from mtplx.tuning import statistics
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
-from mtplx.types import Message, MtplxError, OptionError, Options, Speculation
+from mtplx.types import MtplxError, OptionError, Options, Speculation
 
 BASELINE = "mtplx plain"
 TIMEOUT = 600
 # Stock mlx-lm on a CPU takes minutes for a reply, so there it gets the first tokens of a few.
 SLOW_PEER_TOKENS, SLOW_PEER_PROMPTS = 12, 2
 
-Side = Callable[[list[Message], Options], Iterator[int]]  # yields the count of tokens so far
+Side = Callable[[list[Any], Options], Iterator[int]]  # yields the count of tokens so far
 
 
 def _ours(model: Model, speculation: Speculation) -> Side:
     engine = model.new_engine()
 
-    def side(messages: list[Message], options: Options) -> Iterator[int]:
+    def side(messages: list[Any], options: Options) -> Iterator[int]:
         sequence = engine.start(model.encode(messages), replace(options, speculation=speculation))
         return (sequence.stats.generated_tokens for _ in engine.stream(sequence))
 
     return side
 
 
-def _mlx_lm(model: Model) -> Side:
+def mlx_lm_side(model: Model) -> Side:
     import mlx.core as mx
     from mlx_lm import stream_generate
     from mlx_lm.sample_utils import make_sampler
@@ -53,7 +53,7 @@ def _mlx_lm(model: Model) -> Side:
         weights.set_dtype(mx.float32)  # its faster type there
     backend.prepare(weights, None if "quantization" in config else located.bits)
 
-    def side(messages: list[Message], options: Options) -> Iterator[int]:
+    def side(messages: list[Any], options: Options) -> Iterator[int]:
         s, tokenizer = options.sampling, model.loaded.tokenizer.wrapped
         sampler = make_sampler(temp=s.temperature, top_p=s.top_p, min_p=s.min_p, top_k=s.top_k)
         limit = (options.max_tokens or -1) if backend.on_gpu else SLOW_PEER_TOKENS
@@ -65,15 +65,20 @@ def _mlx_lm(model: Model) -> Side:
     return side
 
 
-def _server(url: str) -> Side:
+def server_side(url: str, **fields: Any) -> Side:
+    """`fields` go into each request. A prompt of token ids is completed as it is."""
     if not url.startswith(("http://", "https://")):
         raise OptionError(f"A peer is NAME=URL, such as llama=http://127.0.0.1:8080, not {url!r}.")
     base = url.rstrip("/").removesuffix("/v1") + "/v1"
-    listed = json.loads(b"".join(_request(f"{base}/models"))).get("data") or [{"id": "default"}]
+    listed = json.loads(b"".join(request(f"{base}/models"))).get("data") or [{"id": "default"}]
 
-    def side(messages: list[Message], options: Options) -> Iterator[int]:
-        body = {"model": listed[0]["id"], "messages": messages, "max_tokens": options.max_tokens}
-        body |= {
+    def side(messages: list[Any], options: Options) -> Iterator[int]:
+        raw = isinstance(messages[0], int)
+        body = {
+            "model": listed[0]["id"],
+            "prompt" if raw else "messages": messages,
+            "max_tokens": options.max_tokens,
+            **fields,
             **vars(options.sampling),
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -81,10 +86,11 @@ def _server(url: str) -> Side:
         if not options.sampling.temperature:  # or a peer may sort the vocabulary for nothing
             body |= {"top_k": 1, "top_p": 1, "min_p": 0}
         count = 0
-        for line in _request(f"{base}/chat/completions", body):
+        for line in request(base + ("/completions" if raw else "/chat/completions"), body):
             if line.startswith(b"data: {"):
                 chunk = json.loads(line[6:])
-                delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
+                choice = (chunk.get("choices") or [{}])[0]
+                delta = choice.get("delta") or {"content": choice.get("text")}
                 # A chunk may hold several tokens, so the usage at the end sets the count right.
                 if chunk.get("usage"):
                     yield chunk["usage"]["completion_tokens"]
@@ -94,7 +100,7 @@ def _server(url: str) -> Side:
     return side
 
 
-def _request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
+def request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
     data = (body and json.dumps(body).encode()) or None
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     try:
@@ -104,7 +110,7 @@ def _request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
         raise MtplxError(f"The peer at {url} did not answer: {error}.") from error
 
 
-def _decode_time(counts: Iterator[int]) -> tuple[int, float]:
+def decode_time(counts: Iterator[int]) -> tuple[int, float]:
     """The tokens after the first, and the time that they took."""
     arrivals = [(count, time.perf_counter()) for count in counts] or [(0, 0.0)]
     return arrivals[-1][0] - arrivals[0][0], arrivals[-1][1] - arrivals[0][1]
@@ -112,7 +118,7 @@ def _decode_time(counts: Iterator[int]) -> tuple[int, float]:
 
 def peers(bench: Bench) -> list[Row]:
     model, options = bench.model, bench.options()
-    servers = {name: _server(url) for name, url in (bench.peers or {}).items()}
+    servers = {name: server_side(url) for name, url in (bench.peers or {}).items()}
     sides = {BASELINE: _ours(model, PLAIN)}
     if model.located.head_kind:
         tuned = bench.drafting(generation_mode="mtp")
@@ -120,7 +126,8 @@ def peers(bench: Bench) -> list[Row]:
     sides |= {"mtplx auto": _ours(model, bench.drafting(generation_mode="auto")), **servers}
     for side in sides.values():
         list(side([{"role": "user", "content": "Count to ten."}], replace(options, max_tokens=16)))
-    sides["mlx-lm"] = _mlx_lm(model)
+    if not model.plan.link:  # it would load the whole model here
+        sides["mlx-lm"] = mlx_lm_side(model)
     prompts, laps = list(bench.mixed()) * bench.repeats, []
     for number, (_, content) in enumerate(prompts):
         bench.progress(f"Prompt {number + 1} of {len(prompts)}")
@@ -128,7 +135,7 @@ def peers(bench: Bench) -> list[Row]:
         skips = number >= SLOW_PEER_PROMPTS and not model.loaded.backend.on_gpu
         names = [name for name in sides if not (skips and name == "mlx-lm")]
         order = names[number % len(names) :] + names[: number % len(names)]
-        laps.append({name: _decode_time(sides[name](messages, options)) for name in order})
+        laps.append({name: decode_time(sides[name](messages, options)) for name in order})
     return [
         {
             "side": name,

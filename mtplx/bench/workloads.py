@@ -50,6 +50,12 @@ REFACTOR = [
     f"{_QUOTED}Rewrite the code above with type hints.",
 ]
 
+JSON = [
+    "Write a JSON array of four planets, each with its name, diameter and number of moons.",
+    "Describe a pizza order as a JSON object with a customer, an address and three items.",
+    "Give me a JSON configuration for a web server with logging, routes and a database.",
+]
+
 NEW_TEXT = interleave(code=CODE, prose=PROSE)
 BY_KIND = {
     kind: [Prompt(kind, text) for text in texts]
@@ -58,5 +64,6 @@ BY_KIND = {
         "prose": PROSE,
         "recital": RECITAL,
         "refactor": REFACTOR,
+        "json": JSON,
     }.items()
 }

@@ -29,13 +29,20 @@ from mtplx.commands import output, shared
     callback=shared.parsed_by(v.several(v.integer(1))),
     help="Lengths, contexts or streams to sweep.",
 )
-@click.option("--prompts", type=Path, metavar="FILE", help="Your own, as text or JSON Lines.")
+@click.option(
+    "--prompts", type=shared.PATH, metavar="FILE", help="Your own, as text or JSON Lines."
+)
 @click.option("--repeats", default=1, type=click.IntRange(1), help="Runs of each prompt.")
 @click.option("--peer", "peers", multiple=True, metavar="NAME=URL", help="An OpenAI-style server.")
-@click.option("--csv", "csv_path", type=Path, metavar="FILE", help="Also write the rows as CSV.")
-@click.option("--plot", type=Path, metavar="FILE", help="Also draw them: .png, .svg or .pdf.")
+@click.option(
+    "--csv", "csv_path", type=shared.PATH, metavar="FILE", help="Also write the rows as CSV."
+)
+@click.option(
+    "--plot", type=shared.PATH, metavar="FILE", help="Also draw them: .png, .svg or .pdf."
+)
 @shared.json_flag
 @shared.flags(settings.SETTINGS)
+@shared.on_rank_zero
 def bench(
     harness: str,
     depths: tuple[int, ...] | None,

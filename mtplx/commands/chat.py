@@ -13,6 +13,7 @@ from mtplx.types import ContextError, Message
 @click.command()
 @click.option("--system", metavar="TEXT", help="A system prompt.")
 @shared.flags(settings.SETTINGS)
+@shared.on_rank_zero
 def chat(system: str | None, **given: Any) -> None:
     """Talk in the terminal. /clear starts again, Ctrl-C stops a reply, /exit or Ctrl-D leaves."""
     interactive = sys.stdin.isatty()

@@ -13,6 +13,7 @@ from mtplx.types import ConfigError, ModelError
 @click.option("--kernels", is_flag=True, help="Also check each kernel, and bit-identity.")
 @shared.json_flag
 @shared.flags(settings.LOADING, shared.only("depth", "experimental"))
+@shared.on_rank_zero
 def doctor(kernels: bool, as_json: bool, **given: Any) -> None:
     """Check that speculation is healthy here, and say why if it is not."""
     from mtplx.tuning.doctor import Check, examine, examine_kernels

@@ -6,7 +6,7 @@ from mtplx.commands import output, shared
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=shared.completer("NAME"))
 @click.option("--force", is_flag=True, help="Download it although it will not fit in memory.")
 @shared.json_flag
 @shared.flags(shared.only("model", "head", "quantize", "trust_remote_code"))

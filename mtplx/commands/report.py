@@ -8,7 +8,7 @@ COLUMNS = ("log", "requests", "tok_s", "speedup", "acceptance", "mean_draft_leng
 
 
 @click.command()
-@click.argument("logs", nargs=-1, required=True, type=Path, metavar="LOG...")
+@click.argument("logs", nargs=-1, required=True, type=shared.PATH, metavar="LOG...")
 @shared.json_flag
 def report(logs: tuple[Path, ...], as_json: bool) -> None:
     """Compare configurations from logs of mtplx or llama-server."""

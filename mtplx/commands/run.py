@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mtplx import settings
+from mtplx import cluster, settings
 from mtplx.commands import shared
 from mtplx.commands.output import print_json, printable
-from mtplx.files import decode
+from mtplx.files import read_stream
 from mtplx.stats import Result
 from mtplx.types import OptionError
 
@@ -29,12 +29,15 @@ def answer(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = Tru
 @click.option("--raw", is_flag=True, help="Skip the chat template.")
 @shared.json_flag
 @shared.flags(settings.SETTINGS)
+@shared.on_rank_zero
 def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
     """Stream one answer to PROMPT, or to standard input."""
     if prompt is None:
+        if cluster.join():  # mlx.launch never closes it
+            raise OptionError("With several ranks, give the prompt as an argument.")
         if sys.stdin.isatty():
             click.echo("Type a prompt, then Ctrl-D.", err=True)
-        prompt = decode(sys.stdin.buffer.read(), "Standard input")
+        prompt = read_stream(sys.stdin.buffer, "Standard input")
         prompt = prompt if raw else prompt.strip()
     if not (prompt if raw else prompt.strip()):
         raise OptionError("The prompt is empty. Give it as an argument or on standard input.")

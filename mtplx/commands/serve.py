@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from mtplx import settings
+from mtplx import cluster, settings
 from mtplx import values as v
 from mtplx.commands import shared
 from mtplx.types import OptionError
@@ -33,6 +33,7 @@ from mtplx.types import OptionError
     help="Room on disk for cached prompts (10).",
 )
 @shared.flags(settings.SETTINGS)
+@shared.on_rank_zero
 def serve(
     host: str,
     port: int,
@@ -57,6 +58,8 @@ def serve(
         raise OptionError(
             f"Anyone who can reach {host} could use this server. Add --api-key, or --no-auth."
         )
+    if idle_timeout and cluster.join():
+        raise OptionError("--idle-timeout does not work with several ranks.")
     listener = run.bind(host, port)
     model = shared.load(given)
     if disk_cache:

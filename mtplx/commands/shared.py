@@ -1,12 +1,16 @@
 """The flags that commands share, made from the table of settings."""
 
+import functools
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.shell_completion import CompletionItem
 
-from mtplx import settings
+from mtplx import cluster, settings
 from mtplx import values as v
+from mtplx.paths import PACKS
 
 if TYPE_CHECKING:
     from mtplx.model import Model, Plan
@@ -14,6 +18,24 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+PATH = click.Path(
+    path_type=Path, readable=False
+)  # the shell completes it; the command says what is wrong with it
+
+
+def completer(metavar: str) -> Callable[..., list[CompletionItem]]:
+    """For the shell, from what the help shows."""
+
+    def complete(context: click.Context, parameter: object, typed: str) -> list[CompletionItem]:
+        words = metavar.split("|") if "|" in metavar else []
+        if metavar == "NAME":
+            words = sorted(path.parent.name for path in PACKS.glob("*/pack.toml"))
+        found = [CompletionItem(w) for w in words if w.startswith(typed) and not w.isupper()]
+        return found or [CompletionItem(typed, "file")] * (metavar in ("NAME", "FILE"))
+
+    return complete
 
 
 def flags(*groups: Mapping[str, settings.Setting]) -> Callable[[Command], Command]:
@@ -26,7 +48,11 @@ def flags(*groups: Mapping[str, settings.Setting]) -> Callable[[Command], Comman
             if setting.metavar:
                 names = [flag, *filter(None, [setting.alias]), name]
                 option = click.option(
-                    *names, metavar=setting.metavar, multiple=setting.repeats, help=words
+                    *names,
+                    metavar=setting.metavar,
+                    multiple=setting.repeats,
+                    help=words,
+                    shell_complete=completer(setting.metavar),
                 )
             else:
                 option = click.option(f"{flag}/--no-{flag[2:]}", name, default=None, help=words)
@@ -46,15 +72,35 @@ def parsed_by(parse: v.Parser) -> Callable[[click.Context, click.Parameter, Any]
     return lambda context, parameter, value: settings.parse_one(parameter.opts[0], parse, value)
 
 
-def plan(given: Mapping[str, Any], must_fit: bool = True, download: bool = True) -> "Plan":
+def plan(given: Mapping[str, Any], **how: Any) -> "Plan":
     values = settings.parse(given, label=settings.flag)
     from mtplx.model import Plan
 
-    return Plan(values, must_fit, download)
+    return Plan(values, **how)
+
+
+def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
+    """Under `mlx.launch`, the other ranks load their shares and follow until the command ends."""
+
+    @functools.wraps(command)
+    def lead_or_follow(**arguments: Any) -> None:
+        link = cluster.join()
+        if link and link.rank:
+            from mtplx.cluster.mirror import follow
+
+            given = {name: arguments.get(name) for name in settings.LOADING}
+            return follow(plan(given, link=link).load().target, link)
+        try:
+            command(**arguments)
+        finally:
+            if link:
+                link.close()
+
+    return lead_or_follow
 
 
 def load(given: Mapping[str, Any], advise: bool = True) -> "Model":
-    planned = plan(given)
+    planned = plan(given, link=cluster.join())
     from mtplx.model import Model
 
     model = Model(planned)

@@ -26,13 +26,16 @@ COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "toke
     callback=shared.parsed_by(v.number(1, 86400)),
     help="About how long to measure. Default: 120.",
 )
-@click.option("--prompts", type=Path, metavar="FILE", help="Your own, as text or JSON Lines.")
+@click.option(
+    "--prompts", type=shared.PATH, metavar="FILE", help="Your own, as text or JSON Lines."
+)
 @click.option("--retune", is_flag=True, help="Measure again although a result is stored.")
 @click.option("--no-save", is_flag=True, help="Measure, and store nothing.")
 @shared.json_flag
 @shared.flags(
     settings.LOADING, shared.only("experimental", "spec_draft_sampling"), settings.SAMPLING
 )
+@shared.on_rank_zero
 def tune(
     depths: tuple[int, ...] | None,
     budget: float,
@@ -62,7 +65,7 @@ def tune(
     asked_for_more = retune or no_save or depths or prompts or experimental
     if (profile := model.profile) and profile.candidates and not asked_for_more:
         click.echo(f"Tuned on {profile.tuned_at}. --retune measures again.", err=True)
-        report = profile.to_dict()
+        report, tuning = profile.to_dict(), None
     else:
         if not no_save:
             check_writable(config_file())
@@ -72,10 +75,10 @@ def tune(
         report = {**tuning.profile.to_dict(), **tuning.report}
         for warning in report["warnings"]:
             click.echo(f"Warning: {warning}", err=True)
-        if not no_save:
-            store_profile(config_file(), tuning.profile)
-            click.echo(f"Stored in {config_file()}", err=True)
-    output.print_json(report) if as_json else _print(report)
+    output.print_json(report) if as_json else _print(report)  # first, in case storing fails
+    if tuning and not no_save:
+        store_profile(config_file(), tuning.profile)
+        click.echo(f"Stored in {config_file()}", err=True)
 
 
 def _print(report: dict[str, Any]) -> None:

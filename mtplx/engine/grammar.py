@@ -10,17 +10,23 @@ import numpy as np
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import Grammar, OptionError
 
-MAX_GRAMMAR_BYTES = 2**20
+MAX_SCHEMA_LENGTH = 2**20
+# llguidance's translation of GBNF takes time that grows with the square of each.
+MAX_GRAMMAR_LENGTH, MAX_GRAMMAR_RULES = 2**17, 1000
 # One layout for JSON: more of it is forced, and a model cannot loop on whitespace.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+@functools.lru_cache(maxsize=8)
 def translate(grammar: Grammar) -> str:
     """The grammar in llguidance's own form, or an error that says what is wrong with it."""
     from llguidance import LLMatcher, grammar_from
 
-    if len(grammar.text) > MAX_GRAMMAR_BYTES:
-        raise OptionError(f"{grammar.origin} is over the limit of {MAX_GRAMMAR_BYTES} characters.")
+    longest = MAX_SCHEMA_LENGTH if grammar.kind == "json_schema" else MAX_GRAMMAR_LENGTH
+    if len(grammar.text) > longest:
+        raise OptionError(f"{grammar.origin} is over the limit of {longest} characters.")
+    if grammar.kind == "gbnf" and grammar.text.count("::=") > MAX_GRAMMAR_RULES:
+        raise OptionError(f"{grammar.origin} is over the limit of {MAX_GRAMMAR_RULES} rules.")
     try:
         if grammar.kind == "json_schema":
             if not isinstance(json.loads(grammar.text), dict):

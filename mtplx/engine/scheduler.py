@@ -50,6 +50,7 @@ class Scheduler:
         self.running: list[Job] = []
         self._changed = threading.Condition()
         self._stopping, self._loaded = False, True
+        self._fatal: Exception | None = None
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
@@ -67,6 +68,8 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         with self._changed:
+            if self._fatal:
+                raise self._fatal
             if (
                 sum(not (j.cancelled or j.sequence.ended) for j in (*self.running, *self.waiting))
                 >= self._capacity
@@ -76,6 +79,14 @@ class Scheduler:
                 )
             self.waiting.append(job)
             self._changed.notify()
+
+    def abandon(self, error: Exception) -> None:
+        """Fail every request, now and from now on. The engine's thread may be stuck."""
+        with self._changed:
+            self._fatal = error
+            for job in (*self.running, *self.waiting):
+                job.sequence.error = error
+                job.deliver(error)
 
     def stop(self) -> None:
         with self._changed:

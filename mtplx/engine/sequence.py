@@ -51,7 +51,10 @@ class Sequence:
         self.forget()
         speculation, tokenizer, size = options.speculation, model.tokenizer, model.vocabulary_size
         self.stats = Stats(
-            backend=model.backend.name, depth=speculation.depth, prompt_tokens=len(prompt)
+            backend=model.backend.name,
+            depth=speculation.depth,
+            prompt_tokens=len(prompt),
+            ranks=model.ranks,
         )
         self.rules = Rules(options, prompt, tokenizer, size) if Rules.apply_to(options) else None
         self.draft_matcher = (

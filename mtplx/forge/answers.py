@@ -42,7 +42,7 @@ class Answerer:
         self._engine = Engine(model.loaded, model.context_window)
         self._engine.taps = tapped_layers(len(model.loaded.target.layers))
         self._running: dict[Sequence, _Answer] = {}
-        self._numbers, self._prompts = itertools.count(len(done)), prompts(len(done), False)
+        self.started, self._prompts = len(done), prompts(len(done), False)
         first = sum(example.held_out for example in done)
         self._held_out = itertools.islice(prompts(0, True), first, MOST_HELD_OUT)
         self.tok_s = self._probe(min(PROBE_TOKENS, model.context_window - 1))
@@ -64,7 +64,7 @@ class Answerer:
         return not longest or (len(longest) < self._batch and needed <= self._budget.caches)
 
     def _start(self) -> None:
-        number = next(self._numbers)
+        number, self.started = self.started, self.started + 1
         held_out = None if number % HELD_OUT_EVERY else next(self._held_out, None)
         temperature = 0 if held_out else TEMPERATURES[number % len(TEMPERATURES)]
         sampling = Sampling(temperature=temperature, top_k=20, seed=number)

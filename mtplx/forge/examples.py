@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mtplx.files import replacing, write_atomically
+
 
 class Example(NamedTuple):
     tokens: Any  # [length]
@@ -40,9 +42,10 @@ def add_shard(folder: Path, examples: list[Example]) -> None:
     partial = folder / "partial"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    np.save(partial / "states.npy", np.concatenate([e.states for e in examples]))
+    with replacing(partial / "states.npy") as fresh:
+        np.save(fresh, np.concatenate([e.states for e in examples]))
     index = [[e.tokens.tolist(), e.prompt_length, e.held_out] for e in examples]
-    (partial / "examples.json").write_text(json.dumps(index))
+    write_atomically(partial / "examples.json", json.dumps(index))
     partial.replace(folder / f"shard-{len(list(folder.glob('shard-*'))):05}")
 
 

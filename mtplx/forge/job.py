@@ -30,6 +30,7 @@ ANSWER_SHARE = 0.58  # of the time, which leaves about three passes over the ans
 REGRESSION_SHARE, MOST_REGRESSION_SECONDS = 0.08, 60  # of the time for training
 SAVE_SECONDS, MOST_SHARD_BYTES = 20, 2**28
 EVALUATION_COST = 3.5  # of a held-out row, as a multiple of a row in a step of training
+HOPELESS_PROMPTS = 200
 SPARE_SHARE = 0.01
 DRAFT_VOCABULARY = 4096
 CHECKPOINT_BYTES = 200  # times the width squared, for two copies and the pack
@@ -112,8 +113,8 @@ class Job:
             sides |= {e.held_out for e in fresh}
             tokens += sum(len(e.tokens) for e in fresh)
             self._say(f"Answering prompts, {tokens:,} tokens so far")
-            if len(sides) < 2 and work.spent >= self._seconds:
-                raise OptionError("The model wrote too little to learn from. Give it more minutes.")
+            if len(sides) < 2 and work.spent >= end and answerer.started > HOPELESS_PROMPTS:
+                raise OptionError("The model's answers are too short to learn from.")
 
     def train_and_write(self, out: Path, source: str) -> Card:
         loaded, stored = self.model.loaded, list(stored_in(self._work.folder))

@@ -13,7 +13,7 @@ BAND = 160  # rows made orthogonal together: whole matrices would cost as much a
 
 class Muon(Optimizer):
     def __init__(self, training: Training, rate: float, weight_decay: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._matmul, self._weight_decay = training.matmul, weight_decay
         self.learning_rate = rate
 

@@ -12,11 +12,12 @@ import tomli_w
 from mtplx.files import replacing, write_atomically
 from mtplx.forge.evaluate import DEPTH, Acceptance
 from mtplx.forge.start import tapped_layers
+from mtplx.kernels.stock import group_size_for
 from mtplx.model import Model
 from mtplx.models.checkpoint import HEAD_FORMAT
 from mtplx.models.head import TRUNK_KEYS
 from mtplx.models.packs import PACK_FORMAT
-from mtplx.models.weights import Weights
+from mtplx.models.weights import Weights, quantize
 
 HEAD_FILE, CARD_FILE, PACK_FILE = FILES = ("mtp.safetensors", "README.md", "pack.toml")
 
@@ -59,19 +60,17 @@ def _literal(text: str) -> str:
     return "`" + " ".join(text.replace("`", "'").split()) + "`"
 
 
-def quantized(weight: mx.array, bits: int) -> tuple[list[mx.array], int]:
-    """A matrix's codes, scales and biases, and their group size."""
-    size = 64 if weight.shape[1] % 64 == 0 else 32
-    return list(mx.quantize(weight.astype(mx.float16), size, bits)), size
-
-
 def rounded(weights: Weights, bits: int) -> Weights:
     """What the matrices become at that many bits."""
-    matrices = {name: quantized(w, bits) for name, w in weights.items() if w.ndim == 2}
-    return weights | {
-        name: mx.dequantize(*parts, group_size=size, bits=bits).astype(mx.float32)
-        for name, (parts, size) in matrices.items()
-    }
+
+    def through(weight: mx.array) -> mx.array:
+        size = group_size_for(weight)
+        if weight.ndim < 2 or not size:
+            return weight
+        parts = mx.quantize(weight.astype(mx.float16), size, bits)
+        return mx.dequantize(*parts, group_size=size, bits=bits).astype(mx.float32)
+
+    return {name: through(weight) for name, weight in weights.items()}
 
 
 def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: Card) -> None:
@@ -80,10 +79,7 @@ def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: 
     tensors = {"draft_vocab": mx.array(np.sort(common), mx.int32)}
     for name, weight in weights.items():
         if weight.ndim == 2:
-            names = (
-                f"mtp.{name.removesuffix('weight')}{p}" for p in ("weight", "scales", "biases")
-            )
-            tensors |= dict(zip(names, quantized(weight, 8)[0], strict=True))
+            tensors |= quantize(f"mtp.{name}", weight.astype(mx.float16), 8)
         else:  # the head's states are normalised when they are fed back, so scaling them is safe
             scaled = name in ("norm.weight", "copy_bonuses")
             tensors[f"mtp.{name}"] = weight * card.confidence_scale if scaled else weight

@@ -1,6 +1,7 @@
 """Varied prompts for a model to answer, so that a head can learn how it writes."""
 
 import ast
+import functools
 import itertools
 import json
 import random
@@ -134,6 +135,7 @@ SYSTEM = _items("""
     You are a friendly tutor.; Answer concisely.""")
 
 
+@functools.cache
 def _standard_library() -> tuple[list[str], list[str]]:
     """Coding tasks (the first lines of docstrings) and short functions."""
     tasks, sources = [], []

@@ -25,7 +25,7 @@ FEATURE_WEIGHT = 5.0
 INPUT_RATE, LAYER_RATE, GAIN_RATE, BONUS_RATE = 6e-4, 2e-3, 5e-3, 2e-2
 WEIGHT_DECAY = 0.1
 WARMUP_STEPS = 10
-CHAIN_FROM = 0.75  # of the time: from then on the head also trains on its own output
+CHAIN_FROM = 0.6  # of the time: from then on the head also trains on its own output
 
 
 class Trainer:
@@ -87,7 +87,7 @@ class Trainer:
         def surrogate(parameters: Any) -> tuple[mx.array, ...]:
             """Not that loss, but it has the same gradient, and needs no logarithms."""
             self.head.update(parameters)
-            total, first = mx.array(0.0), []
+            total, first = mx.array(0.0), list[mx.array]()
             for predicted in unroll(self.head, batch, depth, self._training):
                 fixed = mx.stop_gradient(predicted)
                 logits = matmul(fixed, output, (False, True)) + bonus

@@ -1,7 +1,6 @@
 """The folder of an unfinished forge: its data, its checkpoint and the time spent so far."""
 
 import contextlib
-import fcntl
 import json
 import shutil
 import time
@@ -11,13 +10,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.files import read_json, replacing, write_atomically
+from mtplx.files import locked, read_json, replacing, write_atomically
 from mtplx.forge.pack import FILES
 from mtplx.models.weights import Weights
 from mtplx.types import OptionError
 
 WORK_FORMAT = 1
-FOLDER = "unfinished"
+FOLDER, PROGRESS = "unfinished", "progress.json"
 
 
 def check_destination(out: Path, overwrite: bool) -> None:
@@ -33,9 +32,14 @@ class Work:
     def __init__(self, folder: Path, identity: str, started: float) -> None:
         """`identity` stands for the model and the prompts; `started` is when this run began."""
         self.folder, self.checkpoint = folder, folder / "checkpoint.safetensors"
-        self._file = folder / "progress.json"
-        fresh = {"format": WORK_FORMAT, "identity": identity, "seconds": 0.0, "trained_from": None}
-        self._state: dict[str, Any] = read_json(self._file) if self._file.exists() else fresh
+        self._file = folder / PROGRESS
+        fresh: dict[str, Any] = {
+            "format": WORK_FORMAT,
+            "identity": identity,
+            "seconds": 0.0,
+            "trained_from": None,
+        }
+        self._state = read_json(self._file) if self._file.exists() else fresh
         if self._state.keys() != fresh.keys() or self._state["format"] != WORK_FORMAT:
             raise OptionError(f"{folder} is from another release of mtplx. Delete it.")
         if self._state["identity"] != identity:
@@ -43,7 +47,8 @@ class Work:
                 f"{folder} holds work for another model or other prompts. Finish that, delete "
                 "it, or choose another --out."
             )
-        self._zero = started - self._state["seconds"]
+        seconds: float = self._state["seconds"]
+        self._zero = started - seconds
 
     @property
     def spent(self) -> float:
@@ -77,9 +82,9 @@ class Work:
 def claim(out: Path, identity: str, started: float) -> Iterator[Work]:
     folder = out / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked(folder / PROGRESS, wait=False))
         except BlockingIOError:
             raise OptionError(f"Another `mtplx forge` is working in {out}.") from None
         yield Work(folder, identity, started)

@@ -14,9 +14,9 @@ from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.training import Training
 
 
-def group_size_for(module: Any) -> int | None:
-    """The quantization group that suits a module's weight, if any does."""
-    return next((size for size in (64, 32) if module.weight.shape[-1] % size == 0), None)
+def group_size_for(weight: mx.array) -> int | None:
+    """The quantization group that suits a matrix, if any does."""
+    return next((size for size in (64, 32) if weight.shape[-1] % size == 0), None)
 
 
 def bits_for(path: str, bits: int) -> int:
@@ -37,7 +37,7 @@ class StockBackend:
         `revision` to know them by, a backend may keep its own form of them on disk."""
 
         def choose(path: str, child: Any) -> bool | dict[str, Any]:
-            size = hasattr(child, "to_quantized") and group_size_for(child)
+            size = hasattr(child, "to_quantized") and group_size_for(child.weight)
             return {"group_size": size, "bits": bits_for(path, bits)} if bits and size else False
 
         nn.quantize(module, class_predicate=choose)
@@ -48,6 +48,9 @@ class StockBackend:
         for _, array in tree_flatten(module.state):
             mx.eval(array)
         mx.clear_cache()
+
+    def choose_kernels(self, slower: Sequence[str] | None, pin: bool | None) -> None:
+        """`slower` are those that lost when tuning raced them, if it has."""
 
     def memory_in_use(self) -> int:
         return mx.get_active_memory()

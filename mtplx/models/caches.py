@@ -82,9 +82,9 @@ class KeyValueCache(AppendOnlyCache):
         self._first = 0  # the position at the start of the buffers
         self._buffers: list[mx.array] = []  # keys' parts then values', each [1, heads, room, *]
 
-    def append(self, keys: mx.array, values: mx.array) -> None:
-        """Add entries of shape [1, heads, rows, head_dim]."""
-        parts = [keys, values]
+    def append(self, keys: mx.array, *others: mx.array) -> None:
+        """Add entries of shape [1, heads, rows, head_dim]; as a rule, keys and values."""
+        parts = [keys, *others]
         if self.bits:
             size = _group_size(keys)
             parts = [part for x in parts for part in mx.quantize(x, size, self.bits)]
@@ -106,6 +106,9 @@ class KeyValueCache(AppendOnlyCache):
     def _since(self, position: int, end: int | None = None) -> list[mx.array]:
         end = self.offset if end is None else end
         return [x[:, :, position - self._first : end - self._first] for x in self._buffers]
+
+    def entries(self) -> list[mx.array]:
+        return self._since(self._first)
 
     def attend(
         self, queries: mx.array, scale: float, further: int = 0, causal: bool = True

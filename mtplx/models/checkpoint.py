@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,39 @@ from mtplx.files import read_json
 from mtplx.types import ModelError
 
 HEAD_FORMAT = 1
+INDEX = "model.safetensors.index.json"
 HEAD_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
 HEAD_PREFIX = re.compile(r"^(?:model\.)?(?:language_model\.)?mtp\.")
+_EXTRA_LAYER = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+}
+_TRUNKS_OWN = re.compile(r"embed_tokens|shared_head\.head|rotary_emb")
 Config = dict[str, Any]
 
 
 def text_config(config: Config) -> Config:
     return config.get("text_config") or config
+
+
+def same_size(one: Config, other: Config) -> bool:
+    keys = ("hidden_size", "num_hidden_layers")
+    return all(text_config(one).get(key) == text_config(other).get(key) for key in keys)
+
+
+def head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
+    """Those tensors that belong to a head, each with its name within it."""
+    # DeepSeek's and GLM's is one more layer, with copies of the trunk's embedding and output.
+    layer, names = f"model.layers.{config.get('num_hidden_layers')}.", {}
+    for name in stored:
+        if HEAD_PREFIX.match(name):
+            names[name] = HEAD_PREFIX.sub("", name)
+        elif name.startswith(layer) and not _TRUNKS_OWN.search(name):
+            module, _, tensor = name.removeprefix(layer).rpartition(".")
+            names[name] = f"{_EXTRA_LAYER.get(module, 'layers.0.' + module)}.{tensor}"
+    return names
 
 
 def is_pair(folder: Path) -> bool:
@@ -38,8 +65,18 @@ def _declared_head(folder: Path, config: Config) -> list[Path]:
     return [_inside(folder, name)] if name else []
 
 
+def read_index(path: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    places = read_json(path).get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(f, str) for f in places.values())):
+        raise ModelError(f"{path} has no weight_map. Download it again.")
+    for file in set(places.values()):
+        _inside(path.parent, file)
+    return places
+
+
 def _shards(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX
     present = sorted(folder.glob("model*.safetensors"))
     # Conversions often keep the original's index, so numbered names are the better witness.
     for path in present:
@@ -49,7 +86,7 @@ def _shards(folder: Path) -> list[Path]:
             return sorted({*present, *(folder / name for name in names)})
     if present or not index.exists():
         return present or [folder / "model.safetensors"]
-    return sorted({_inside(folder, name) for name in read_json(index)["weight_map"].values()})
+    return sorted({folder / name for name in read_index(index).values()})
 
 
 def missing_files(folder: Path) -> list[Path]:
@@ -102,6 +139,19 @@ class HeadSource:
     def shapes(self) -> dict[str, list[int]]:
         stored = {name: shape for f in self.files for name, shape in read_header(f)[0].items()}
         return {inner: stored[name] for name, inner in self.names.items()}
+
+    @property
+    def bits(self) -> int | None:
+        """The fewest bits among the matrices that read the residual stream, if it is quantized."""
+        shapes = self.shapes
+        width = shapes.get("layers.0.input_layernorm.weight", [0])[0]
+        packed = [
+            shapes[name.removesuffix("scales") + "weight"][-1]
+            for name in shapes
+            if width and name.endswith(("q_proj.scales", "q_a_proj.scales", "gate_proj.scales"))
+        ]
+        stated = (self.config.get("quantization") or {}).get("bits")
+        return 32 * min(packed) // width if packed else stated
 
     def load(self) -> dict[str, Any]:
         import mlx.core as mx
@@ -160,8 +210,7 @@ class Checkpoint:
         for files in places:
             present = [path for path in files if path.exists()]
             stored = [name for path in present for name in read_header(path)[0]]
-            names = {n: HEAD_PREFIX.sub("", n) for n in stored if HEAD_PREFIX.match(n)}
-            if names:
+            if names := head_names(stored, self.config):
                 names |= {name: name for name in stored if name == "draft_vocab"}
                 return self._source([f for f in present if names.keys() & read_header(f)[0]], names)
         return None
@@ -173,10 +222,8 @@ class Checkpoint:
         stored = (
             n for path in self.folder.glob("model*.safetensors") for n in read_header(path)[0]
         )
-        size = ("hidden_size", "num_hidden_layers")
-        same_size = all(self.text_config.get(key) == trunk.text_config.get(key) for key in size)
         embeds = any(re.search(r"embed_tokens|embeddings|wte", name) for name in stored)
-        return embeds and not (same_size and self.find_head())
+        return embeds and not (same_size(self.config, trunk.config) and self.find_head())
 
     def as_head(self) -> HeadSource:
         """For --head: the head inside this checkpoint, or else all of it."""

@@ -107,7 +107,10 @@ class DeltaLayer:
         out = mx.concatenate(
             [cache.advance(Rows(*parts)) for cache, *parts in by_sequence(spans, mixed, a, b)]
         )
-        x = x + net.out_proj(net.norm(out, gate.reshape(out.shape)).reshape(len(x), -1))
+        out = net.out_proj(net.norm(out, gate.reshape(out.shape)).reshape(len(x), -1))
+        if (group := getattr(net, "sharding_group", None)) is not None:
+            out = mx.distributed.all_sum(out, group=group)
+        x = x + out
         return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:

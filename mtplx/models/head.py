@@ -1,8 +1,8 @@
-"""What a drafter asks of a head, and Qwen's head, whose wiring ours share."""
+"""What a drafter asks of a head, and the head that Qwen, GLM, DeepSeek and ours all have."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from mtplx.kernels import Backend
 from mtplx.kernels.copies import LEVELS
-from mtplx.kernels.interface import Cache, Span
+from mtplx.kernels.interface import Cache, Layer, Span
 from mtplx.models.attention import AttentionLayer, attention_layer
 from mtplx.models.caches import ModelCache
 from mtplx.models.checkpoint import HeadSource, text_config
@@ -101,6 +101,8 @@ def norm_encoding(source: HeadSource, weights: Weights) -> tuple[str, str]:
                 f"{source.name} declares the norm encoding {declared!r}. Use absolute or delta."
             )
         return "absolute" if declared == "absolute" else "delta", "declared"
+    if any(".enorm." in name for name in source.names):
+        return "absolute", "DeepSeek's layout"
     if source.config.get("model_type") == "qwen3_5_mtp" and "fc.weight" in source.names:
         return "absolute", "standalone MLX head"
 
@@ -124,7 +126,7 @@ def _contract(source: HeadSource) -> dict[str, bool]:
     return {key: declared.get(key) == known[1] for key, known in _CONTRACT.items()}
 
 
-def _check_trunk(source: HeadSource, args: Any) -> None:
+def check_trunk(source: HeadSource, args: Any) -> None:
     recorded = source.declared.get("trunk_config")
     made_for = json.loads(recorded) if recorded else text_config(source.config)
     for key in TRUNK_KEYS:
@@ -143,13 +145,22 @@ def _early_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
     return tuple(map(int, stated))
 
 
-class QwenHead(Head):
+class LayerHead(Head):
+    """A projection of the token and the state before it, then one decoder layer."""
+
     def __init__(
-        self, source: HeadSource, block: Any, target: Target, backend: Backend, bits: int | None
+        self,
+        source: HeadSource,
+        weights: Weights,
+        block: Any,
+        target: Target,
+        backend: Backend,
+        bits: int | None,
+        layer: Callable[[], Layer] | None = None,
     ) -> None:
-        """`block` is an empty full-attention layer of Qwen's kind, at the trunk's size."""
-        args, weights = target.model.args, source.load()
-        _check_trunk(source, args)
+        """`block` is empty. `layer` makes what runs it once it is loaded, if it is not Qwen's."""
+        args = target.model.args
+        check_trunk(source, args)
         changed = _contract(source)
         self._hidden_first = changed["concat_order"]
         self._feeds_back_pre_norm = changed["hidden_variant"]
@@ -165,7 +176,7 @@ class QwenHead(Head):
         weights = stack_experts(weights, args.hidden_size)
         load_strictly(self.module, weights, target.dtype, f"The head in {source.name}")
         backend.prepare(self.module, bits)
-        self._layer = attention_layer(block, backend, gated=True)
+        self._layer = layer() if layer else attention_layer(block, backend, gated=True)
         if isinstance(self._layer, AttentionLayer):
             self._layer.compile(backend)
         self._backend, self._target = backend, target

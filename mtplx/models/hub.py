@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from mtplx.files import read_json
-from mtplx.models.checkpoint import missing_files
+from mtplx.models.checkpoint import INDEX, Config, head_names, missing_files, read_index, same_size
 from mtplx.models.packs import is_hub_id
 from mtplx.types import ModelError
 
@@ -56,8 +56,7 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
                 raise
             log.warning("The Hub cannot be reached, so %s is used as far as it is cached.", name)
             return Path(cached).parent
-        entries = hub.HfApi().list_repo_tree(name, recursive=True)
-        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+        sizes = _sizes(name)
         wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]
         weights = sum(sizes[path] for path in wanted if path.endswith(".safetensors"))
         if not weights:
@@ -69,6 +68,44 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
         _check_disk(name, needed)
         log.info("Downloading %s: %.2f GB", name, needed / 1e9)
         return _snapshot(name, code, offline=False)
+
+
+def fetch_head(name: str, trunk: Config) -> Path:
+    """As `fetch`, but of the trunk's own original only the shards that hold the head."""
+
+    def cached(file: str) -> Path | None:
+        path = hub.try_to_load_from_cache(name, file)
+        return Path(path) if isinstance(path, str) else None
+
+    def shards() -> list[str]:
+        config, index = cached("config.json"), cached(INDEX)
+        if not (config and index and same_size(read_json(config), trunk)):
+            return []
+        places = read_index(index)
+        return sorted({places[tensor] for tensor in head_names(places, read_json(config))})
+
+    if find_local(name) or not is_hub_id(name):
+        return fetch(name)
+    with _explained(name), contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
+        if not (shards() and all(map(cached, shards()))):
+            hub.HfApi().model_info(name)
+            sizes = _sizes(name)
+            for file in {"config.json", INDEX} & sizes.keys():
+                hub.hf_hub_download(name, file)
+            needed = sum(sizes.get(file, 0) for file in shards() if not cached(file))
+            _check_disk(name, needed)
+            if needed:
+                log.info("Downloading the head of %s: %.2f GB", name, needed / 1e9)
+            for file in shards():
+                hub.hf_hub_download(name, file)
+        if shards() and (index := cached(INDEX)):
+            return index.parent
+    return fetch(name)  # a head alone, a whole model, or the reason that neither can be had
+
+
+def _sizes(name: str) -> dict[str, int]:
+    entries = hub.HfApi().list_repo_tree(name, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
 
 def _matches(path: str, patterns: list[str]) -> bool:

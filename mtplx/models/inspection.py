@@ -6,7 +6,7 @@ from typing import Any
 from mtplx.kernels.stock import StockBackend
 from mtplx.machine import GIB, Machine
 from mtplx.models import loader
-from mtplx.models.checkpoint import HeadSource, read_header
+from mtplx.models.checkpoint import read_header
 from mtplx.models.families import family_for
 from mtplx.models.head import norm_encoding
 from mtplx.models.loader import Located
@@ -19,25 +19,13 @@ class Unread(StockBackend):
     def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         pass
 
-    def narrow(self, output: Any, ids: Any) -> Any:
-        return output
-
-
-def head_bits(source: HeadSource) -> int | None:
-    """The bits of the head's attention, where it is quantized."""
-    shapes = source.shapes
-    if "layers.0.self_attn.q_proj.scales" in shapes:
-        width = shapes["layers.0.input_layernorm.weight"][0]
-        return 32 * shapes["layers.0.self_attn.q_proj.weight"][-1] // width
-    return (source.config.get("quantization") or {}).get("bits")
-
 
 def _head(located: Located) -> dict[str, Any] | None:
     source = located.head
     if source is None:
         small = located.small_model
         return {"kind": located.head_kind, "files": [small.name]} if small else None
-    names, bits = " ".join(source.names), head_bits(source)
+    names, bits = " ".join(source.names), source.bits
     forms = {"switch_mlp": "MLX", "experts.gate_up_proj": "fused", "experts.0.": "per expert"}
     encoding = norm_encoding(source, source.load()) if "pre_fc_norm" in names else None
     return {

@@ -8,7 +8,7 @@ from mlx_lm.utils import load_model
 
 from mtplx.kernels import Backend
 from mtplx.machine import GIB, Machine
-from mtplx.models import dflash, hub
+from mtplx.models import converted, dflash, hub, sharding
 from mtplx.models.checkpoint import Checkpoint, Config, HeadSource, fingerprint
 from mtplx.models.families import family_for
 from mtplx.models.families.qwen import check_release
@@ -110,6 +110,7 @@ class Loaded:
     backend: Backend
     vocabulary_size: int
     head: Head | None = None
+    ranks: int = 1
 
 
 def locate(
@@ -127,22 +128,39 @@ def locate(
 
     def approve(config: Config, stored_bytes: int) -> None:
         if must_fit:
-            _check_fit(pack.name, memory_needed(config, stored_bytes, bits), machine)
+            _check_fit(
+                pack.name, memory_needed(config, stored_bytes // machine.ranks, bits), machine
+            )
         _check_architecture(trunk, config, trust_remote_code)
 
     if pack.file.download_gb and not hub.find_local(trunk) and must_fit:
-        _check_fit(pack.name, int(pack.file.download_gb * 1e9) + WORKING_MEMORY, machine)
+        _check_fit(
+            pack.name, int(pack.file.download_gb * 1e9 / machine.ranks) + WORKING_MEMORY, machine
+        )
     checkpoint = Checkpoint(hub.fetch(trunk, approve, trust_remote_code), trunk)
     approve(checkpoint.config, sum(path.stat().st_size for path in checkpoint.shards()))
     source, small_model = None, None
-    if not head:
+    if machine.rank:
+        pass  # only rank 0 drafts
+    elif not head:
         source = family_for(checkpoint.config).find_head(checkpoint)
-    elif (other := Checkpoint(hub.fetch(head), head)).is_whole_model(checkpoint):
-        small_model = other
     else:
-        check_release(trunk, head)
-        source = other.as_head()
+        source, small_model = _separate_head(head, checkpoint)
     return Located(pack, checkpoint, source, small_model, bits, trust_remote_code)
+
+
+def _separate_head(name: str, trunk: Checkpoint) -> tuple[HeadSource | None, Checkpoint | None]:
+    """A head, or else a whole model to draft with."""
+    converts = family_for(trunk.config).converts_heads
+    if converts and (kept := converted.find(name)):
+        return kept, None
+    other = Checkpoint(hub.fetch_head(name, trunk.config), name)
+    if other.is_whole_model(trunk):
+        return None, other
+    check_release(trunk.name, name)
+    source = other.as_head()
+    original = converts and other.model_type == trunk.model_type and not source.bits
+    return converted.convert(source) if original else source, None
 
 
 def _head_location(head: str, machine: Machine) -> str:
@@ -155,7 +173,8 @@ def _check_fit(name: str, needed: int, machine: Machine) -> None:
     if needed > machine.usable_memory:
         raise ModelError(
             f"{name} needs at least {needed / GIB:.1f} GiB of memory, and this machine can give a "
-            f"model {machine.usable_memory / GIB:.1f}. Choose a smaller one from `mtplx models`."
+            f"model {machine.usable_memory / GIB:.1f}. Choose a smaller one from `mtplx models`, "
+            "or share it between more machines (docs/clusters.md)."
         )
 
 
@@ -180,7 +199,9 @@ def load_target(
     bits: int | None,
     kv_bits: int | None = None,
     trust_remote_code: bool = False,
+    group: Any = None,
 ) -> Target:
+    """With a `group` of ranks, this rank's share."""
     family = family_for(checkpoint.config)
     try:
         model, config = load_model(
@@ -192,8 +213,14 @@ def load_target(
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:300]
         raise ModelError(f"{checkpoint.name} does not match its config.json: {cause}") from error
+    identity = checkpoint.identity
+    if group:
+        if not (family.model_types and hasattr(model, "shard")):
+            raise ModelError(f"Models of the type {checkpoint.model_type} cannot be split up.")
+        sharding.shard(model, group, checkpoint.name)
+        identity += f"{group.rank()} of {group.size()}"
     # In a quantized checkpoint, whatever is still a float was left so on purpose.
-    backend.prepare(model, None if "quantization" in config else bits, checkpoint.identity)
+    backend.prepare(model, None if "quantization" in config else bits, identity)
     return family.target(model, backend, kv_bits)
 
 
@@ -205,12 +232,14 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> T
     return Tokenizer.load(checkpoint.folder, ends, trust_remote_code)
 
 
-def load(located: Located, backend: Backend, kv_bits: int | None = None) -> Loaded:
+def load(
+    located: Located, backend: Backend, kv_bits: int | None = None, group: Any = None
+) -> Loaded:
     checkpoint, trusted = located.checkpoint, located.trust_remote_code
     tokenizer = load_tokenizer(checkpoint, trusted)
     if small := located.small_model:
         check_vocabulary(tokenizer, load_tokenizer(small, trusted), small.name)
-    target = load_target(checkpoint, backend, located.bits, kv_bits, trusted)
+    target = load_target(checkpoint, backend, located.bits, kv_bits, trusted, group)
     size = int(checkpoint.text_config.get("vocab_size") or len(tokenizer.wrapped))
     bits = located.bits and HEAD_BITS
     head: Head | None = None
@@ -221,4 +250,4 @@ def load(located: Located, backend: Backend, kv_bits: int | None = None) -> Load
             bits = None  # a published quantization is used as it is
         build = dflash.DFlash if located.head_kind == DFLASH else family_for(checkpoint.config).head
         head = build(source, target, backend, bits)
-    return Loaded(target, tokenizer, backend, size, head)
+    return Loaded(target, tokenizer, backend, size, head, group.size() if group else 1)

@@ -6,15 +6,13 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from mtplx.files import normalise_keys, read_toml, suggestion
+from mtplx.files import normalise_keys, place_of, read_toml, suggestion
 from mtplx.machine import GIB, Machine
+from mtplx.paths import PACKS
 from mtplx.types import MAX_DEPTH, ConfigError, ModelError
 
 PACK_FORMAT = 1
-DEFAULT_PACK = "smollm2-135m"
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-PACKS = next(p for p in (_PACKAGE / "model_packs", _PACKAGE.parent / "model_packs") if p.is_dir())
+DEFAULT_PACK = "smollm2-360m"
 
 Depth = Annotated[int, pydantic.Field(ge=0, le=MAX_DEPTH)]
 
@@ -76,15 +74,17 @@ class Pack:
 def read_pack(folder: Path, name: str) -> Pack:
     path = folder / "pack.toml"
     table: dict[str, Any] = read_toml(path, PACK_FORMAT)
-    for key in table.keys() - PackFile.model_fields.keys():
-        raise ConfigError(f"{path}: unknown key {key}.{suggestion(key, PackFile.model_fields)}")
     if isinstance(table.get("sampling"), dict):
         table["sampling"] = normalise_keys(table["sampling"], path)
     try:
         return Pack(name, PackFile(**table), folder)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise ConfigError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        *outer, key = (part for part in first["loc"] if isinstance(part, str))
+        known = (PackSampling if outer else PackFile).model_fields
+        cause = f"{key}: {first['msg']}." if key in known else f"unknown key {key}."
+        advice = "" if key in known else suggestion(key, known)
+        raise ConfigError(f"{place_of(key, path)}: {cause}{advice}") from error
 
 
 def all_packs() -> list[Pack]:
@@ -110,6 +110,7 @@ def find_pack(model: str) -> Pack:
     if model.lower() in names:
         return names[model.lower()]
     folder = Path(model).expanduser()
+    folder = folder.parent if folder.name == "pack.toml" and folder.is_file() else folder
     if model and folder.is_dir():
         folder = folder.resolve()
         if (folder / "pack.toml").exists():

@@ -78,8 +78,6 @@ class Tokenizer:
         tools: Sequence[Any] | None = None,
     ) -> str:
         """A conversation in the model's chat template, up to where the reply begins."""
-        from jinja2 import TemplateError
-
         if not self.wrapped.has_chat_template:
             raise OptionError("This model has no chat template. Give it a raw prompt (--raw).")
         if not messages:
@@ -88,13 +86,17 @@ class Tokenizer:
         own = inspect.signature(self.wrapped._tokenizer.apply_chat_template).parameters
         given = {name: value for name, value in (variables or {}).items() if name not in own}
         settings = {**self._reasoning(effort), **given, "tools": tools, "tokenize": False}
+        if self.wrapped._chat_template:  # mlx-lm's own, for DeepSeek-V3.2, which takes no others
+            settings = {
+                k: settings[k] for k in settings.keys() & {"enable_thinking", "tools", "tokenize"}
+            }
         try:
             return str(
                 self.wrapped.apply_chat_template(
                     list(messages), add_generation_prompt=True, **settings
                 )
             )
-        except (TemplateError, TypeError, ValueError, AttributeError, LookupError) as error:
+        except Exception as error:  # a template is a program, and can fail in any way
             raise OptionError(f"The model's chat template refused the messages: {error}") from error
 
     def _reasoning(self, effort: str | None) -> dict[str, Any]:

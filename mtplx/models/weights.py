@@ -9,9 +9,12 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
+from mtplx.kernels.stock import group_size_for
 from mtplx.types import ModelError
 
 Weights = dict[str, mx.array]
+FULL_PRECISION = "e_score_correction_bias"  # large values whose small differences pick experts
+FP8_BLOCK = 128
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+_proj\.\w+)")
 
 
@@ -36,6 +39,27 @@ def stack_experts(weights: Weights, width: int) -> Weights:
     for name, numbered in experts.items():
         stacked[name] = mx.stack([numbered[number] for number in sorted(numbered, key=int)])
     return stacked
+
+
+def from_fp8(weights: Weights, dtype: mx.Dtype) -> Weights:
+    """Undo DeepSeek's 8-bit floats, which have a scale for each square block."""
+    plain = {name: w for name, w in weights.items() if not name.endswith("_scale_inv")}
+    for name in plain:
+        if (scales := weights.get(f"{name}_scale_inv")) is not None:
+            rows, columns = plain[name].shape
+            if scales.shape != (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)):
+                raise ModelError(f"{name} is not scaled in blocks of {FP8_BLOCK}.")
+            spread = mx.repeat(mx.repeat(scales, FP8_BLOCK, 0), FP8_BLOCK, 1)[:rows, :columns]
+            plain[name] = (mx.from_fp8(plain[name], mx.float32) * spread).astype(dtype)
+    return plain
+
+
+def quantize(name: str, weight: mx.array, bits: int) -> Weights:
+    """A matrix under MLX's three names, or as it is where no group size divides its width."""
+    if not (size := group_size_for(weight)):
+        return {name: weight}
+    names = (name.removesuffix("weight") + part for part in ("weight", "scales", "biases"))
+    return dict(zip(names, mx.quantize(weight, size, bits), strict=True))
 
 
 def adopt_quantization(module: Any, weights: Weights) -> None:
@@ -71,4 +95,5 @@ def load_strictly(module: Any, weights: Weights, dtype: mx.Dtype, what: str) -> 
         )
     module.load_weights(list(weights.items()))
     module.set_dtype(dtype)
+    module.load_weights([(n, w) for n, w in weights.items() if n.endswith(FULL_PRECISION)], False)
     module.eval()

@@ -17,7 +17,7 @@ from mtplx.server.guards import Refusal
 from mtplx.server.metrics import Metrics
 from mtplx.server.protocol import SPECULATIVE_KEYS, Exchange, Failure
 from mtplx.stats import Piece
-from mtplx.types import BusyError, ContextError, MtplxError
+from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ def failure_of(error: Exception) -> Failure:
         return error.failure
     if isinstance(error, ContextError):
         return Failure(400, str(error), (error.tokens, error.window))
+    if isinstance(error, ClusterError):
+        return Failure(503, str(error))
     if isinstance(error, MtplxError):
         return Failure(429 if isinstance(error, BusyError) else 400, str(error))
     return Failure(500, f"The server failed ({type(error).__name__}). Its log has the details.")
@@ -49,6 +51,8 @@ class Service:
         rest = Rest(idle_seconds, model.unload, model.reload) if idle_seconds else None
         self.scheduler = Scheduler(model.engine, model.budget, parallel, queue_limit, rest)
         self.metrics = Metrics(self.scheduler)
+        if model.plan.link:
+            model.plan.link.on_failure.append(self.scheduler.abandon)
 
     def encode(self, exchange: Exchange, refuse_early: bool = True) -> tuple[list[int], Rendered]:
         prompt, window = exchange.prompt, self.model.engine.context_window * refuse_early

@@ -10,7 +10,6 @@ from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
 from mtplx.models.families import family_for
 from mtplx.models.head import norm_encoding
-from mtplx.models.inspection import head_bits
 from mtplx.stats import Logprob, Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.predict import measure_costs
@@ -145,7 +144,7 @@ def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]])
                 f"Cause: the norm encoding. Read as {other}, the head gets {total.acceptance:.0%}. "
                 f'Set "mtplx_mtp_norm_encoding": "{other}" in the config.json beside it.'
             )
-    if source and (head_bits(source) or 8) <= 4:
+    if source and (source.bits or 8) <= 4:
         return "Likely cause: the head is 4-bit. Use an 8-bit or unquantized one."
     return (
         "Likely cause: the head is untrained, was made for another trunk, or had its norms "

@@ -1,14 +1,16 @@
 """What the tuner writes about, and users' prompt files. Benchmarks have prompts of their own."""
 
+import contextlib
 import json
+import re
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mtplx.files import read_text
-from mtplx.types import Message, OptionError
+from mtplx.files import normalise_keys, read_text, suggestion
+from mtplx.types import ConfigError, Message
 
-MAX_PROMPT_FILE_BYTES = 16 * 2**20
+KEYS = ("messages", "prompt", "text")  # of a prompt in JSON
 
 
 class Prompt(NamedTuple):
@@ -47,37 +49,50 @@ TUNING_PROMPTS = interleave(
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """One prompt a line; or JSON Lines, each a string, a conversation, or an object with either."""
-    if path.is_file() and path.stat().st_size > MAX_PROMPT_FILE_BYTES:
-        raise OptionError(f"{path} is over the limit of {MAX_PROMPT_FILE_BYTES >> 20} MiB.")
-    lines = [(n, line.strip()) for n, line in enumerate(read_text(path).split("\n"), start=1)]
-    lines = [(n, line) for n, line in lines if line]
+    """One prompt a line; or JSON Lines, each a string, a conversation, or an object with either;
+    or one JSON list of those."""
+    text = read_text(path)
+    lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if not lines:
-        raise OptionError(f"{path} has no prompts. Write one on each line.")
+        raise ConfigError(f"{path} has no prompts. Write one on each line.")
     structured = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if not (structured or lines[0][1].replace(" ", "").startswith(('{"', '[{"'))):
+    if not (structured or re.match(r'\s*(\{\s*"|\[\s*\{\s*")', text)):
         return [Prompt("own", line) for _, line in lines]
+    with contextlib.suppress(ValueError, RecursionError):
+        whole = json.loads(text)
+        entries = whole if isinstance(whole, list) and not _is_conversation(whole) else [whole]
+        return [_prompt(e, f"{path}, entry {n}") for n, e in enumerate(entries or [0], start=1)]
     return [_from_json(line, f"{path}, line {number}") for number, line in lines]
 
 
 def _from_json(line: str, where: str) -> Prompt:
     try:
-        entry: Any = json.loads(line)
+        entry = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise OptionError(f"{where} is not one JSON value: {error}.") from None
-    kind = "own"
+        raise ConfigError(f"{where} is not one JSON value: {error}.") from None
+    return _prompt(entry, where)
+
+
+def _is_conversation(entry: Any) -> bool:
+    messages = entry if isinstance(entry, list) and entry else [None]
+    return all(isinstance(m, dict) and "role" in map(str.lower, m) for m in messages)
+
+
+def _prompt(entry: Any, where: str) -> Prompt:
+    kind, advice = "own", ""
     if isinstance(entry, dict):
-        named = {key.strip().lower(): value for key, value in entry.items()}
+        named = normalise_keys(entry, where)
         kind = str(named.get("kind", kind))
-        entry = named.get("messages") or named.get("prompt") or named.get("text")
+        advice = next(filter(None, (suggestion(k, KEYS) for k in named if k not in KEYS)), "")
+        entry = next(filter(None, map(named.get, KEYS)), None)
     if isinstance(entry, str) and entry.strip():
         return Prompt(kind, entry.strip())
-    if (
-        entry
-        and isinstance(entry, list)
-        and all(isinstance(m, dict) and "role" in m for m in entry)
-    ):
-        entry = [{**message, "role": str(message["role"]).strip().lower()} for message in entry]
-        answered = len(entry) > 1 and entry[-1]["role"] == "assistant"
-        return Prompt(kind, entry[:-1] if answered else entry)
-    raise OptionError(f'{where} needs a "prompt" string or a "messages" list.')
+    if not _is_conversation(entry):
+        raise ConfigError(f'{where} needs a "prompt" string or a "messages" list.{advice}')
+    messages = [normalise_keys(message, where) for message in entry]
+    for number, message in enumerate(messages, start=1):
+        message["role"] = str(message["role"]).strip().lower()
+        if not isinstance(message.get("content"), str) and "tool_calls" not in message:
+            raise ConfigError(f'{where}: message {number} needs a "content" string.')
+    answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
+    return Prompt(kind, messages[:-1] if answered else messages)

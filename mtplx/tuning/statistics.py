@@ -43,6 +43,12 @@ def speedup(laps: Sequence[Turns[Key]], key: Key, over: Key) -> Estimate:
     return _estimate(laps, [key, over], lambda own, other: own / other)
 
 
+def median(values: Sequence[float]) -> Estimate:
+    resampled = np.random.default_rng(0).choice(values, (RESAMPLES, len(values)))
+    low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
+    return Estimate(float(np.median(values)), float(low), float(high))
+
+
 def _token_times(laps: Sequence[Turns[Key]], plain: Key) -> Any:
     turns = [lap.get(plain, (0, 0.0)) for lap in laps]
     return np.array([seconds / tokens if tokens else np.nan for tokens, seconds in turns])

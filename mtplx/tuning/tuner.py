@@ -11,7 +11,7 @@ from typing import Any
 from mtplx.config import Profile
 from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
-from mtplx.models.head import QwenHead
+from mtplx.models.head import LayerHead
 from mtplx.tuning import statistics
 from mtplx.tuning.kernels import race_kernels
 from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed
@@ -146,7 +146,7 @@ class Tuner:
     def _trimmed(self, by_depth: list[Speculation]) -> list[Speculation]:
         """A trimmed draft vocabulary can hurt other languages, so it has to win its own race."""
         loaded = self._model.loaded
-        trims = isinstance(loaded.head, QwenHead) and loaded.head.vocabulary is None
+        trims = isinstance(loaded.head, LayerHead) and loaded.head.vocabulary is None
         if not trims or loaded.vocabulary_size < 3 * DRAFT_VOCABULARY:
             return []
         return [replace(setting, draft_vocab=DRAFT_VOCABULARY) for setting in by_depth[-2:]]

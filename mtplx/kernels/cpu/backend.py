@@ -13,10 +13,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.qwen3_next import Qwen3NextMLP, Qwen3NextRMSNormGated
 
-from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix, Replaced, replace_modules
+from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix
 from mtplx.kernels.cpu.packing import pack_matrices
 from mtplx.kernels.cpu.training import CpuTraining
 from mtplx.kernels.interface import Layer, Projection, copy_of
+from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.sampling import Draw
 from mtplx.kernels.stock import StockBackend

@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +17,7 @@ from types import ModuleType
 
 import mlx.core as mx
 
+from mtplx.files import locked, replacing
 from mtplx.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -42,16 +42,14 @@ def find_compiler() -> list[str] | None:
 def load(flags: Sequence[str] = ("-march=native",)) -> ModuleType:
     """Import the kernels, building them if the cache has no sound copy."""
     library = cache_folder() / "kernels" / f"{MODULE}-{_fingerprint(flags)}.so"
-    checksum = library.with_suffix(".sha256")
     try:
-        # Loading a truncated library kills the process, so it is checked first.
-        if not (library.exists() and checksum.exists() and checksum.read_bytes() == _hash(library)):
+        if not _is_sound(library):
             library.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-                built = Path(scratch, library.name)
-                _compile(flags, built)
-                checksum.write_bytes(_hash(built))
-                built.replace(library)
+            with locked(library):
+                if not _is_sound(library):  # another process may have built it meanwhile
+                    with replacing(library) as built:
+                        _compile(flags, built)
+                        library.with_suffix(".sha256").write_bytes(_hash(built))
         spec = importlib.util.spec_from_file_location(MODULE, library)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
@@ -61,6 +59,12 @@ def load(flags: Sequence[str] = ("-march=native",)) -> ModuleType:
     except ImportError as error:
         raise BuildError(f"{error}. Delete {library.parent} and try again") from error
     return module
+
+
+def _is_sound(library: Path) -> bool:
+    """Loading a truncated library kills the process, so it is checked first."""
+    checksum = library.with_suffix(".sha256")
+    return library.exists() and checksum.exists() and checksum.read_bytes() == _hash(library)
 
 
 def _hash(path: Path) -> bytes:

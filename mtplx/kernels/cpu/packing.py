@@ -14,7 +14,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mtplx.kernels.cpu.modules import PackedMatrix, replace_modules
+from mtplx.kernels.cpu.modules import PackedMatrix
+from mtplx.kernels.modules import replace_modules
 from mtplx.kernels.stock import bits_for, group_size_for
 from mtplx.paths import cache_folder
 
@@ -27,7 +28,7 @@ CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go 
 
 def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int] | None:
     """Outputs, inputs, bits and group size, for a matrix that the kernels can take."""
-    if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf)):
+    if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf.weight)):
         # The output layer's errors reach the logits undiluted.
         scores = isinstance(leaf, nn.Embedding) or path.endswith("lm_head")
         outputs, inputs = leaf.weight.shape

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.qwen3_next import Qwen3NextMLP
 
-from mtplx.kernels.cpu.modules import Replaced, replace_modules
+from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.kernels.training import Training
 
 Function = Callable[..., mx.array]

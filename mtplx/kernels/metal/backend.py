@@ -68,6 +68,13 @@ class MetalBackend(StockBackend):
         super().prepare(module, bits)
         module.update_modules(tree_map(gated, module.leaf_modules(), is_leaf=nn.Module.is_module))
 
+    def choose_kernels(self, slower: Sequence[str] | None, pin: bool | None) -> None:
+        self.gate.unused |= set(slower or ())
+        if pin:
+            self.gate.unused.discard("matmul")
+        elif pin is False and slower is None:
+            self.gate.unused.add("matmul")
+
     def compiled(self, function: Form) -> Form:
         """The plain call comes first for each shape, so the gate never evaluates in a trace."""
         traces: dict[frozenset[str], Callable[..., Any]] = {}

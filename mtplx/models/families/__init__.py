@@ -2,11 +2,12 @@
 
 from mtplx.models.checkpoint import Config
 from mtplx.models.families.base import Family
+from mtplx.models.families.deepseek import DeepSeek
 from mtplx.models.families.gemma import Gemma
 from mtplx.models.families.llama import Llama
 from mtplx.models.families.qwen import Qwen
 
-FAMILIES = (Llama, Qwen, Gemma)
+FAMILIES = (Llama, Qwen, Gemma, DeepSeek)
 
 
 def family_for(config: Config) -> Family:

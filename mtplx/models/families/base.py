@@ -15,11 +15,13 @@ from mtplx.models.caches import ModelCache
 from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
 from mtplx.models.head import Head
 from mtplx.models.target import Features, Segment, Target
+from mtplx.models.weights import Weights
 from mtplx.types import ModelError
 
 
 class Family:
     model_types: tuple[str, ...] = ()
+    converts_heads = False  # whether a head given apart is converted once and kept
 
     @classmethod
     def covers(cls, config: Config) -> bool:
@@ -32,11 +34,15 @@ class Family:
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         if kv_bits:
-            raise ModelError("--kv-bits works with Llama, Qwen and Gemma 4 models only.")
+            raise ModelError("--kv-bits works only with the families that docs/models.md lists.")
         return OpaqueTarget(model, [])
 
     def find_head(self, checkpoint: Checkpoint) -> HeadSource | None:
         return checkpoint.find_head() if self.model_types else None
+
+    def head_weights(self, source: HeadSource, config: Config) -> Weights:
+        """A head's tensors as its modules take them."""
+        return source.load()
 
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
         raise ModelError(

@@ -8,7 +8,7 @@ from mtplx.kernels import Backend
 from mtplx.models.attention import attention_layer
 from mtplx.models.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
 from mtplx.models.families.base import Family
-from mtplx.models.head import Head, QwenHead
+from mtplx.models.head import Head, LayerHead
 from mtplx.models.target import Target
 from mtplx.models.weights import Weights
 
@@ -67,7 +67,7 @@ class Llama(Family):
         )
         size = head_dim_of(args)  # where a tensor is missing, the strict check will name it
         block = head_block(args, mlp or 1, queries // size // 2 or 1, keys // size or 1)
-        return QwenHead(source, block, target, backend, bits)
+        return LayerHead(source, source.load(), block, target, backend, bits)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         return "Give it one with --head, or choose a pack from `mtplx models`."

@@ -10,7 +10,7 @@ from mtplx.models.attention import attention_layer
 from mtplx.models.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource, text_config
 from mtplx.models.delta import DeltaLayer
 from mtplx.models.families.base import Family
-from mtplx.models.head import Head, QwenHead
+from mtplx.models.head import Head, LayerHead
 from mtplx.models.target import Target
 from mtplx.models.weights import Weights, stack_experts
 from mtplx.types import ModelError
@@ -95,7 +95,7 @@ class Qwen(Family):
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
         args = target.model.args
         block = type(target.model.layers[0])(args, args.full_attention_interval - 1)
-        return QwenHead(source, block, target, backend, bits)
+        return LayerHead(source, source.load(), block, target, backend, bits)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         config, release = checkpoint.text_config, release_in(checkpoint.name)

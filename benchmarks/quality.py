@@ -1,0 +1,72 @@
+"""How far each engine's next-token distribution is from the float32 model's."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.utils import load_model
+
+from mtplx.bench import peers, workloads
+from mtplx.kernels.modules import Replaced, replace_modules
+from mtplx.model import Model
+from mtplx.models.target import Segment
+from mtplx.tuning.results import Row
+
+TOKENS, LIKELIEST = 96, 100
+
+
+def _reference(model: Model) -> Any:
+    """mlx-lm's model in float32, with NumPy's matmuls, since MLX's own would take minutes."""
+
+    def product(module: Any, x: mx.array) -> Any:
+        return mx.array(np.asarray(x[0]) @ np.asarray(module.weight).T)[None] + module.get(
+            "bias", 0
+        )
+
+    stock, _ = load_model(model.located.checkpoint.folder)
+    stock.set_dtype(mx.float32)
+    output = stock.get("lm_head", stock.model.embed_tokens)
+    replace_modules(stock, lambda m: Replaced(m, product) if type(m) is nn.Linear else m)
+    return lambda tokens: product(output, stock.model(tokens[None]))[0]
+
+
+def _probabilities(logits: mx.array) -> Any:
+    scores = np.array(logits, np.float64)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _divergence(exact: Any, other: Any) -> Any:
+    """Over the listed tokens, and one bin for all the rest."""
+    p, q = (np.c_[x, 1 - x.sum(-1)].clip(1e-7) for x in (exact, other))
+    return (p * np.log(p / q)).sum(-1)
+
+
+def divergences(model: Model, llama_url: str) -> Iterator[Row]:
+    """Along llama.cpp's sampled replies. Its server gives only the likeliest tokens at each
+    position, so both sides are judged on those."""
+    reference, target = _reference(model), model.loaded.target
+    sides: dict[str, list[Any]] = {"mtplx": [], "llama.cpp": []}
+    for _, text in workloads.NEW_TEXT[:6]:
+        prompt = model.encode(text)
+        body = {"prompt": prompt, "n_predict": TOKENS, "n_probs": LIKELIEST, "seed": 0}
+        body |= {"temperature": 0.7, "return_tokens": True}
+        reply = json.loads(b"".join(peers.request(f"{llama_url}/completion", body)))
+        steps = reply["completion_probabilities"]
+        if [step["id"] for step in steps] != reply["tokens"]:
+            continue  # it leaves out a token that ends inside a character
+        ids = np.array([[top["id"] for top in step["top_logprobs"]] for step in steps])
+        theirs = np.exp([[top["logprob"] for top in step["top_logprobs"]] for step in steps])
+        tokens = mx.array(prompt + reply["tokens"][:-1])
+        hidden = target.forward(tokens, [Segment(target.new_cache(), len(tokens))]).hidden
+        exact, ours = (
+            np.take_along_axis(_probabilities(logits[len(prompt) - 1 :]), ids, -1)
+            for logits in (reference(tokens), target.logits(hidden))
+        )
+        sides["mtplx"] += list(_divergence(exact, ours))
+        sides["llama.cpp"] += list(_divergence(exact, theirs))
+    for name, values in sides.items():
+        yield {"side": name, "tokens": len(values), "mean_KL": f"{np.mean(values):.5f}"}

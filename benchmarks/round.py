@@ -1,0 +1,110 @@
+"""Where a served round's time goes, on the CPU kernels: python benchmarks/round.py [MODEL]"""
+
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import uvicorn
+
+import mtplx
+from mtplx.bench.workloads import NEW_TEXT
+from mtplx.commands.output import print_table
+from mtplx.engine.sequence import Sequence
+from mtplx.kernels.cpu.backend import CpuBackend
+from mtplx.server.app import create_app
+from mtplx.server.guards import Access
+from mtplx.server.run import bind
+from mtplx.server.service import Service
+from mtplx.tuning.predict import measure_costs
+from mtplx.tuning.timing import fixed
+
+# In a process of its own, so that it does not hold this one's interpreter.
+CLIENT = """import json, sys, urllib.request as web
+url, mode, prompt = sys.argv[1:]
+body = {"messages": [{"role": "user", "content": prompt}], "speculative": {"mode": mode},
+        "max_tokens": 128, "temperature": 0, "stream": True}
+list(web.urlopen(web.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})))
+"""
+PARTS = ("draft", "verify", "sample", "Python", "detokenize", "HTTP")
+
+
+class Stopwatch:
+    """Adds up the rounds after a reply's first. Kernels time themselves, and the rest is Python."""
+
+    def __init__(self, model: mtplx.Model) -> None:
+        self.spent: Counter[str] = Counter()  # nanoseconds
+        self._backend, engine = model.loaded.backend, model.engine
+        self._step, self._propose = engine.step, engine.drafter.propose
+        self._ended: tuple[int, int] | None = None
+        self.http_clock: Callable[[], int] = lambda: 0
+        append = Sequence._append
+
+        def timed_append(sequence: Sequence, token: int) -> str:
+            started, text = time.perf_counter_ns(), append(sequence, token)
+            self.spent["detokenize"] += time.perf_counter_ns() - started
+            return text
+
+        timed = (engine, "step", self.step), (engine.drafter, "propose", self.propose)
+        for owner, name, function in (*timed, (Sequence, "_append", timed_append)):
+            setattr(owner, name, function)
+
+    def _kernels(self) -> tuple[int, int]:
+        assert isinstance(self._backend, CpuBackend)
+        seconds = self._backend.library.seconds()
+        sampling = seconds.pop("Sample", 0)
+        return int(1e9 * sum(seconds.values())), int(1e9 * sampling)
+
+    def propose(self, sequences: list[Sequence], limits: Any) -> Any:
+        before, drafts = self._kernels()[0], self._propose(sequences, limits)
+        mx.eval([draft.tokens for draft in drafts])  # one sync more than a real round has
+        self.spent["draft"] += (self._kernels()[0] - before) * sequences[0].decoding
+        return drafts
+
+    def step(self, sequences: list[Sequence]) -> Any:
+        counted, before, pieces = sequences[0].decoding, self._kernels(), self._step(sequences)
+        after, ended = self._kernels(), (time.perf_counter_ns(), self.http_clock())
+        if counted and self._ended:
+            self.spent.update(passes=after[0] - before[0], sample=after[1] - before[1], rounds=1)
+            self.spent.update(whole=ended[0] - self._ended[0], HTTP=ended[1] - self._ended[1])
+        self._ended = ended
+        return pieces
+
+    def row(self) -> dict[str, str]:
+        spent, self.spent = self.spent, Counter()
+        spent["verify"] = spent["passes"] - spent["draft"]
+        spent["Python"] = spent["whole"] - sum(spent[k] for k in ("passes", "sample", "detokenize"))
+        row = {part: f"{spent[part] / spent['rounds'] / 1e6:.2f}" for part in ("whole", *PARTS)}
+        return row | {"outside_passes": f"{1 - spent['passes'] / spent['whole']:.1%}"}
+
+
+def main() -> None:
+    model, rows = mtplx.load(*sys.argv[1:2]), []
+    options = replace(model.options(ignore_eos=True), speculation=replace(fixed(model, 1), depth=0))
+    prompt = (model.encode(NEW_TEXT[0].content) * 8)[:128]
+    costs = measure_costs(model.new_engine(), prompt, options, 10).by_rows
+    print("Pass, by rows:", ", ".join(f"{n}: {s / costs[1]:.2f}x" for n, s in costs.items()))
+    watch, listener = Stopwatch(model), bind("127.0.0.1", 0)
+    app = create_app(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    listener.listen()
+    (http := threading.Thread(target=server.run, args=[[listener]])).start()
+    watch.http_clock = lambda: time.clock_gettime_ns(time.pthread_getcpuclockid(http.ident or 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"
+    for mode in ("ar", "mtp", "auto"):
+        for _, text in NEW_TEXT[:4]:
+            subprocess.run([sys.executable, "-c", CLIENT, url, mode, str(text)], check=True)
+        rows.append({"mode": mode, **watch.row()})
+    server.should_exit = True
+    service.scheduler.stop()
+    print("Milliseconds a round. HTTP is its own thread's processor time, beside the rest.")
+    print_table(rows, list(rows[0]))
+
+
+if __name__ == "__main__":
+    main()

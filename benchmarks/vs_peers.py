@@ -1,0 +1,213 @@
+"""mtplx beside llama.cpp and mlx-lm on a Linux CPU: in alternation, and timed from the client.
+
+python benchmarks/vs_peers.py --llama-server PATH --gguf Q8_0.gguf [--draft-gguf SMALL.gguf]
+
+Run `mtplx tune` first. --model and --quantize must match the GGUF.
+"""
+
+import argparse
+import contextlib
+import inspect
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from quality import divergences
+from servers import CONTEXT, llama_server, mtplx_serve
+
+import mtplx
+from mtplx.bench import peers, workloads
+from mtplx.commands.output import print_table
+from mtplx.kernels.cpu.backend import thread_count
+from mtplx.kernels.cpu.modules import PackedMatrix
+from mtplx.tuning.results import Row, interval
+from mtplx.tuning.statistics import median
+from mtplx.types import Options, Sampling
+
+OURS, THEIRS = "mtplx plain", "llama.cpp plain"
+NGRAM = "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 16
+WORKLOADS = {
+    "new code": workloads.CODE,
+    "new prose": workloads.PROSE,
+    "edits": workloads.REFACTOR + workloads.RECITAL,
+    "JSON": workloads.JSON,
+}
+PARTS = ("decode", "mlx-lm", "context", "quality", "start")
+CONTEXT_REPEATS = {128: 7, 4096: 3}
+MEMORY = np.ones((thread_count(), 2**26 // thread_count()), np.uint64)
+
+
+def bandwidth() -> float:
+    """Bytes a second that our threads can read from half a gigabyte."""
+    with ThreadPoolExecutor(len(MEMORY)) as pool:
+        started = time.perf_counter()
+        list(pool.map(np.bitwise_or.reduce, MEMORY))
+        return MEMORY.nbytes / (time.perf_counter() - started)
+
+
+def in_turns(names: Sequence[str], cases: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
+    """Every side takes every case, and a different one goes first each time."""
+    laps = []
+    for number, case in enumerate(cases):
+        order = [*names[number % len(names) :], *names[: number % len(names)]]
+        laps.append({name: run(name, case) for name in order})
+    return laps
+
+
+class Race:
+    def __init__(self, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self.model = mtplx.load(arguments.model, quantize=arguments.quantize)
+        self._ours = "--model", arguments.model, "--quantize", arguments.quantize
+        self._tokens, self.bandwidths = arguments.tokens, list[float]()
+        options = "--context-window", CONTEXT, "--no-cache-prompt", "--disk-cache", "off"
+        self.server = stack.enter_context(mtplx_serve(*self._ours, *options))
+        modes = {OURS: "ar"} | (
+            {} if arguments.plain else {"mtplx mtp": "mtp", "mtplx auto": "auto"}
+        )
+        self.sides = {
+            name: peers.server_side(self.server.url, speculative={"mode": mode})
+            for name, mode in modes.items()
+        }
+        variants: dict[str, tuple[object, ...]] = {THEIRS: ()}
+        if not arguments.plain:
+            variants["llama.cpp n-gram"] = "--spec-type", "ngram-simple", *NGRAM
+        if draft := arguments.draft_gguf:
+            gate = "--spec-draft-n-max", 8, "--spec-draft-p-min", 0.75
+            variants["llama.cpp draft model"] = "--spec-type", "draft-simple", "-md", draft, *gate
+        self.urls = {OURS: self.server.url}
+        for name, more in variants.items():
+            peer = llama_server(arguments.llama_server, "-m", arguments.gguf, *more)
+            self.urls[name] = stack.enter_context(peer).url
+            self.sides[name] = peers.server_side(self.urls[name], cache_prompt=False)
+        for side in self.sides.values():
+            list(side([{"role": "user", "content": "Count to ten."}], Options(max_tokens=32)))
+        matrices = [m for m in self.model.loaded.target.model.modules() if type(m) is PackedMatrix]
+        self.weights = {"mtplx": sum(m.matrix.bytes for m in matrices)}
+        self.weights["llama.cpp"] = arguments.gguf.stat().st_size
+
+    def _speed(self, name: str, case: tuple[str, float]) -> float:
+        sampling = Sampling(temperature=case[1], top_k=40, top_p=0.95, seed=0)
+        options = Options(sampling=sampling, max_tokens=self._tokens)
+        self.bandwidths.append(bandwidth())
+        replies = self.sides[name]([{"role": "user", "content": case[0]}], options)
+        tokens, seconds = peers.decode_time(replies)
+        return tokens / seconds
+
+    def _rows(self, laps: list[dict[str, float]], **labels: object) -> Iterator[Row]:
+        for name in sorted(laps[0], key=list(self.sides).index):
+            yield {
+                **labels,
+                "side": name,
+                **interval("tok_s", median([lap[name] for lap in laps])),
+                **interval("speedup", median([lap[name] / lap[THEIRS] for lap in laps])),
+            }
+
+    def decode(self, temperatures: Sequence[float], kinds: Sequence[str]) -> Iterator[Row]:
+        for temperature in temperatures:
+            for kind in kinds:
+                cases = [(prompt, temperature) for prompt in WORKLOADS[kind]]
+                laps = in_turns(list(self.sides), cases, self._speed)
+                limit = float(np.median(self.bandwidths[-len(laps) * len(self.sides) :]))
+                for row in self._rows(laps, text=kind, temperature=temperature):
+                    share = row["tok_s"] * self.weights[row["side"].split()[0]] / limit
+                    yield row | {"of_bandwidth": f"{share:.0%}"}
+
+    def mlx_lm(self) -> Iterator[Row]:
+        """A dozen tokens of one prompt, since it takes a minute."""
+        self.sides["mlx-lm"] = peers.mlx_lm_side(self.model)
+        laps = in_turns([OURS, THEIRS, "mlx-lm"], [(workloads.PROSE[0], 0)], self._speed)
+        yield from self._rows(laps, text="new prose", temperature=0)
+        del self.sides["mlx-lm"]
+
+    def context(self) -> Iterator[Row]:
+        source = self.model.encode(inspect.getsource(argparse)[:30_000], raw=True)
+        sides = {
+            name: peers.server_side(self.urls[name], cache_prompt=False, ignore_eos=True, **more)
+            for name, more in {OURS: {"speculative": {"mode": "ar"}}, THEIRS: {}}.items()
+        }
+
+        def speeds(name: str, prompt: list[int]) -> tuple[float, float]:
+            started, replies = time.perf_counter(), sides[name](prompt, Options(max_tokens=48))
+            first, read = next(replies), time.perf_counter()
+            *_, last = replies
+            return len(prompt) / (read - started), (last - first) / (time.perf_counter() - read)
+
+        for length, repeats in CONTEXT_REPEATS.items():
+            prompts = [source[100 * n :][:length] for n in range(repeats)]
+            laps = in_turns(list(sides), prompts, speeds)
+            for index, stage in enumerate(("prefill", "decoding")):
+                picked = [{name: pair[index] for name, pair in lap.items()} for lap in laps]
+                yield from self._rows(picked, text=f"{stage} at {length}")
+
+    def start(self) -> Iterator[Row]:
+        def first_token() -> float:
+            command = [
+                sys.executable,
+                "-m",
+                "mtplx",
+                "run",
+                *self._ours,
+                "--max-tokens",
+                "64",
+                "Hi",
+            ]
+            started = time.perf_counter()
+            run = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            with run:
+                assert run.stdout and run.stdout.read(1)
+                seconds = time.perf_counter() - started
+                run.stdout.read()
+            return seconds
+
+        seconds = median([first_token() for _ in range(5)])
+        yield {
+            "measure": "Seconds to the first token",
+            "value": "{:.2f} ({:.2f}-{:.2f})".format(*seconds),
+        }
+        cache = self.model.budget.footprint.per_token * CONTEXT / 1e6
+        yield {"measure": "Server's peak MB", "value": round(self.server.megabytes("VmHWM"))}
+        yield {"measure": "Of that, the trunk", "value": round(self.weights["mtplx"] / 1e6)}
+        yield {"measure": f"A cache of {CONTEXT} tokens", "value": round(cache)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--gguf", type=Path, required=True)
+    parser.add_argument("--draft-gguf", type=Path)
+    parser.add_argument("--model", default="smollm2-360m")
+    parser.add_argument("--quantize", default="8")
+    parser.add_argument("--plain", action="store_true", help="No speculation; new prose only.")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--json", type=Path, help="Also write the rows here.")
+    arguments, rows = parser.parse_args(), []
+    with contextlib.ExitStack() as stack:
+        race = Race(arguments, stack)
+        cases = ([0.0], ["new prose"]) if arguments.plain else ([0.0, 0.7], list(WORKLOADS))
+        parts: dict[str, Callable[[], Iterator[Row]]] = {
+            "decode": lambda: race.decode(*cases),
+            "mlx-lm": race.mlx_lm,
+            "context": race.context,
+            "quality": lambda: divergences(race.model, race.urls[THEIRS]),
+            "start": race.start,
+        }
+        print(f"{race.model.plan.machine}, {thread_count()} threads. Speedups are over {THEIRS}.")
+        for name in arguments.parts:
+            rows += (fresh := list(parts[name]()))
+            print()
+            print_table(fresh, [key for key in fresh[0] if not key.endswith(("_low", "_high"))])
+        if race.bandwidths:
+            print(f"\nMemory bandwidth: {np.median(race.bandwidths) / 1e9:.1f} GB/s")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""DeepSeek-V3 and GLM-4.5 onwards: experts, and a head that is one more layer of the trunk."""
+
+import logging
+import re
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mtplx.kernels import Backend
+from mtplx.kernels.interface import Layer
+from mtplx.models.attention import attention_layer
+from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.families.base import Family
+from mtplx.models.head import Head, LayerHead, check_trunk
+from mtplx.models.latent import LatentLayer
+from mtplx.models.target import Target
+from mtplx.models.weights import FULL_PRECISION, Weights, from_fp8
+from mtplx.types import ModelError
+
+log = logging.getLogger(__name__)
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(self_attn\.indexer\.)?")
+
+
+def _layers_without_indexer(config: Config) -> set[int]:
+    """GLM-5.2 has three ways to say which layers reuse an earlier layer's selection."""
+    if kinds := config.get("indexer_types") or config.get("index_topk_pattern"):
+        return {index for index, kind in enumerate(kinds) if kind in ("shared", "S")}
+    every, first = config.get("index_topk_freq") or 1, config.get("index_skip_topk_offset", 2)
+    return {i for i in range(config["num_hidden_layers"]) if max(i - first + 1, 0) % every}
+
+
+def _match_transformers(block: Any) -> Any:
+    """mlx-lm takes other epsilons for the small norms than the models were published with."""
+    attention = block.self_attn
+    norms = [attention.get(f"{name}_a_layernorm") for name in ("q", "kv")]
+    for norm in [*norms, attention.get("indexer", {}).get("k_norm")]:
+        if norm is not None:
+            norm.eps = 1e-6
+    return block
+
+
+class DeepSeek(Family):
+    model_types = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v3", "deepseek_v32")
+    converts_heads = True
+
+    def classes(self, config: Config) -> tuple[Any, Any]:
+        if rope := config.get("rope_parameters"):  # as transformers 5 saves it
+            scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+            stated = {"rope_scaling": rope if scaled else None, **rope}
+            config |= {key: stated[key] for key in stated.keys() - config.keys()}
+        stock: Any
+        stock, arguments = super().classes(config)
+        sharing = _layers_without_indexer(config)
+
+        class Trunk(stock):
+            def __init__(self, args: Any) -> None:
+                super().__init__(args)
+                for index, block in enumerate(map(_match_transformers, self.layers)):
+                    if index in sharing:
+                        del block.self_attn["indexer"]
+
+            def sanitize(self, weights: Weights) -> Any:
+                def is_used(name: str) -> bool:
+                    layer = _LAYER.match(name)
+                    return not layer or (
+                        int(layer[1]) < len(self.layers)
+                        and not (layer[2] and int(layer[1]) in sharing)
+                    )
+
+                own = {name: tensor for name, tensor in weights.items() if is_used(name)}
+                return super().sanitize(_narrowed(own, "model.embed_tokens"))
+
+        return Trunk, arguments
+
+    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+        layers: list[Layer] = []
+        for block in model.layers:
+            layers.append(_layer(block, model.args, backend, kv_bits, *layers[-1:]))
+        return Target(model, layers)
+
+    def head_weights(self, source: HeadSource, config: Config) -> Weights:
+        """mlx-lm converts a trunk's layers only, so the head poses as a trunk of one layer."""
+        kind, arguments = self.classes(config := dict(config))
+        trunk = kind(replace(arguments.from_dict(config), num_hidden_layers=1))
+        posing = {f"model.{name}": w for name, w in _narrowed(source.load(), "fc").items()}
+        try:
+            return {name.removeprefix("model."): w for name, w in trunk.sanitize(posing).items()}
+        except (KeyError, ValueError) as error:
+            raise ModelError(f"The head in {source.name} is incomplete: {error}.") from error
+
+    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
+        args = target.model.args
+        check_trunk(source, args)
+        if (lowest := source.bits) and lowest <= 4:
+            log.warning(
+                "The head in %s is %d-bit, and such heads of this family are reported to lose "
+                "nearly all acceptance. Give --head the original repository, for an int8 one.",
+                *(source.name, lowest),
+            )
+        block = _match_transformers(type(target.model.layers[0])(args, args.num_hidden_layers))
+        weights = self.head_weights(source, vars(args))
+        return LayerHead(
+            source, weights, block, target, backend, bits, lambda: _layer(block, args, backend)
+        )
+
+    def why_no_head(self, checkpoint: Checkpoint) -> str:
+        owner = "zai-org" if checkpoint.model_type.startswith("glm") else "deepseek-ai"
+        return (
+            f"The conversion stripped it. Add --head with the original repository ({owner}/...); "
+            "only the files that hold the head are downloaded."
+        )
+
+
+def _layer(
+    block: Any, args: Any, backend: Backend, kv_bits: int | None = None, previous: Any = None
+) -> Layer:
+    if "k_proj" in block.self_attn:
+        block.self_attn.head_dim = args.head_dim
+        return attention_layer(block, backend, kv_bits)
+    if kv_bits:
+        raise ModelError("--kv-bits does not apply to latent attention, whose cache is small.")
+    return LatentLayer(block, previous)
+
+
+def _narrowed(weights: Weights, witness: str) -> Weights:
+    """All in the float type of one tensor. Originals keep norms in float32, which would promote
+    every activation."""
+    typical = weights.get(f"{witness}.scales", weights.get(f"{witness}.weight"))
+    if typical is None:
+        return weights
+    dtype = typical.dtype if mx.issubdtype(typical.dtype, mx.floating) else mx.bfloat16
+    return {
+        name: w.astype(dtype) if w.dtype == mx.float32 and not name.endswith(FULL_PRECISION) else w
+        for name, w in from_fp8(weights, dtype).items()
+    }

@@ -1,0 +1,80 @@
+"""What earlier releases stored still opens, and programs written against them still run."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mtplx.bench.logs import compare
+from mtplx.cli import main
+from mtplx.config import read_config
+from mtplx.engine.disk import DiskStore
+from mtplx.forge.examples import stored_in
+from mtplx.forge.work import Work
+from mtplx.models import converted
+from mtplx.settings import SETTINGS
+from tests.conftest import load_stock
+from tests.scripted import server_process
+from tests.test_families import draft_logits
+
+FROZEN = Path(__file__).parent / "frozen"
+EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+
+
+def drafted(model):
+    """Some logits of the head's, and whether it drafts at all."""
+    assert model.generate("Hello", generation_mode="mtp", max_tokens=20).stats.accepted
+    return draft_logits(model)[:, :4].ravel().tolist()
+
+
+def test_flags_and_variables_stay():
+    for name, flags in EXPECTED["flags"].items():
+        parameters = main.commands[name].params
+        assert set(flags.split()) <= {f for p in parameters for f in p.opts + p.secondary_opts}
+    assert EXPECTED["variables"].items() <= {s.variable: n for n, s in SETTINGS.items()}.items()
+
+
+def test_a_users_program_runs_and_its_seed_gives_the_same_tokens(checkpoint):
+    with server_process("--model", checkpoint(), "--disk-cache", "off") as server:
+        command = [sys.executable, FROZEN / "program.py", checkpoint(), server.url]
+        assert json.loads(subprocess.check_output(command)) == EXPECTED["tokens"]
+
+
+def test_a_config_with_profiles():
+    config = read_config(FROZEN / "config.toml")
+    assert config.values == {"model": "smollm2-135m", "temperature": 0.4}
+    for profile, stored in zip(config.profiles, EXPECTED["profiles"], strict=True):
+        assert stored.items() <= json.loads(json.dumps(profile.to_dict())).items()
+
+
+def test_a_forged_pack(checkpoint, tmp_path):
+    pack = shutil.copytree(FROZEN / "pack", tmp_path / "pack")
+    (pack / "trunk").symlink_to(checkpoint())
+    assert drafted(load_stock(pack)) == pytest.approx(EXPECTED["forged"], abs=0.02)
+
+
+def test_the_answers_of_an_unfinished_forge():
+    folder = FROZEN / "pack/unfinished"
+    assert Work(folder, json.loads((folder / "progress.json").read_text())["identity"], 0).spent
+    (example,) = (stored.read() for stored in stored_in(folder))
+    assert (example.states.shape, example.prompt_length) == ((7, 3, 64), 4)
+
+
+def test_a_converted_head_whose_original_is_gone(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("MTPLX_CACHE", str(shutil.copytree(FROZEN / "cache", tmp_path / "cache")))
+    assert converted.find("me/gone")
+    model = load_stock(checkpoint("glm4_moe_lite"), head="me/gone")
+    assert drafted(model) == pytest.approx(EXPECTED["converted"], abs=0.02)
+
+
+def test_a_cached_prompt(tmp_path):
+    store = DiskStore(shutil.copytree(FROZEN / "cache/prefixes", tmp_path / "p"), "frozen", 2**20)
+    assert store.read("a.entries")["0.0"].tolist() == [1.5, 2.5]
+
+
+def test_a_log():
+    (row,) = compare([FROZEN / "server.log"])
+    assert EXPECTED["log"].items() <= row.items()
