@@ -1,6 +1,7 @@
 """The flags that commands share, made from the table of settings."""
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -100,10 +101,14 @@ def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def load(given: Mapping[str, Any], advise: bool = True) -> "Model":
-    planned = plan(given, link=cluster.join())
-    from mtplx.model import Model
+    gc.disable()  # imports and loading make many objects and little garbage
+    try:
+        planned = plan(given, link=cluster.join())
+        from mtplx.model import Model
 
-    model = Model(planned)
+        model = Model(planned)
+    finally:
+        gc.enable()
     if advise and (advice := model.advice()):
         click.echo(advice, err=True)
     return model
