@@ -1,7 +1,9 @@
 """The `mtplx` command."""
 
+import io
 import logging
 import os
+import sys
 from typing import Any
 
 import click
@@ -50,6 +52,8 @@ def main() -> None:
     """Faster local language models, with the same words."""
     # transformers serves only as the tokenizer, and would remark that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale lacks
+        sys.stdout.reconfigure(errors="replace")
     log = logging.getLogger("mtplx")
     log.handlers = [StandardError()]
     log.setLevel(logging.INFO)

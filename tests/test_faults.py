@@ -196,6 +196,13 @@ def test_ctrl_c_at_any_stage_ends_quietly(cli, config, checkpoint, monkeypatch, 
     assert {path.name for path in config.parent.iterdir()} <= {config.name, ".config.toml.lock"}
 
 
+def test_a_reply_that_the_locale_cannot_show_is_no_crash(checkpoint, tmp_path):
+    (grammar := tmp_path / "g.gbnf").write_text('root ::= "a日"', encoding="utf-8")
+    command = [*MTPLX, "run", "Hi", "--model", checkpoint(), "--grammar", grammar]
+    env = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    assert subprocess.check_output(command, env=env) == b"a?\n"
+
+
 def test_ctrl_c_in_a_reply_ends_the_process_cleanly(checkpoint):
     command = [*MTPLX, "run", "Hi", "--model", checkpoint(), "--ignore-eos", "--depth", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

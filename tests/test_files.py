@@ -111,6 +111,7 @@ def test_letter_case_quoted_numbers_and_layout_do_not_matter(tmp_path, kind, tex
         ("prompts", "Why?".encode("utf-16-le"), "line 1, holds a zero byte"),
         ("conversations", b'"a"\n{"promt": "b"}', "line 2 .* Did you mean prompt"),
         ("conversations", b'"a"\n[{"role": "user", "text": "b"}]', 'line 2: message 1 needs a "content"'),
+        ("conversations", b'"a"\n[{"role": "User.", "content": "b"}]', "line 2: .* Did you mean user"),
         ("schema", b'{\n"type": "string",\n}', "line 3"),
         ("grammar", b'root ::= "a"\nb ::= (', "is not valid"),
         ("log", b"nothing", "no finished requests"),

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from mtplx.files import normalise_keys, read_text, suggestion
 from mtplx.types import ConfigError, Message
+from mtplx.values import choice
 
+ROLE = choice("system", "developer", "user", "assistant", "tool")
 KEYS = ("messages", "prompt", "text")  # of a prompt in JSON
 
 
@@ -91,7 +93,10 @@ def _prompt(entry: Any, where: str) -> Prompt:
         raise ConfigError(f'{where} needs a "prompt" string or a "messages" list.{advice}')
     messages = [normalise_keys(message, where) for message in entry]
     for number, message in enumerate(messages, start=1):
-        message["role"] = str(message["role"]).strip().lower()
+        try:
+            message["role"] = ROLE(message["role"])
+        except ValueError as error:
+            raise ConfigError(f"{where}: the role of message {number} {error}") from None
         if not isinstance(message.get("content"), str) and "tool_calls" not in message:
             raise ConfigError(f'{where}: message {number} needs a "content" string.')
     answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
