@@ -26,7 +26,7 @@ from mtplx.types import ContextError, ModelError, OptionError
 
 log = logging.getLogger(__name__)
 
-ANSWER_SHARE = 0.58  # of the time, which leaves about three passes over the answers
+ANSWER_SHARE = 0.58  # of the time, which leaves about two passes over the answers
 REGRESSION_SHARE, MOST_REGRESSION_SECONDS = 0.08, 60  # of the time for training
 SAVE_SECONDS, MOST_SHARD_BYTES = 20, 2**28
 EVALUATION_COST = 3.5  # of a held-out row, as a multiple of a row in a step of training

@@ -97,7 +97,8 @@ def missing_files(folder: Path) -> list[Path]:
     if not config.exists():
         return [config]
     head = _declared_head(folder, read_json(config))
-    head_only = not any(folder.glob("model*.safetensors")) and any(folder.glob("*.safetensors"))
+    # With an index, a head's file alone is all that `--head` took of a whole model.
+    head_only = not any(folder.glob("model*.safetensors*")) and any(folder.glob("*.safetensors"))
     return [path for path in head + ([] if head_only else _shards(folder)) if not path.exists()]
 
 
