@@ -31,7 +31,7 @@ REGRESSION_SHARE, MOST_REGRESSION_SECONDS = 0.08, 60  # of the time for training
 SAVE_SECONDS, MOST_SHARD_BYTES = 20, 2**28
 EVALUATION_COST = 3.5  # of a held-out row, as a multiple of a row in a step of training
 HOPELESS_PROMPTS = 200
-SPARE_SHARE = 0.01
+SPARE_SHARE = 0.02  # for the imports before the clock starts, and for a slow evaluation
 DRAFT_VOCABULARY = 4096
 CHECKPOINT_BYTES = 200  # times the width squared, for two copies and the pack
 
