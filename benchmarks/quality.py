@@ -10,6 +10,7 @@ import numpy as np
 from mlx_lm.utils import load_model
 
 from mtplx.bench import peers, workloads
+from mtplx.kernels.interface import to_numpy
 from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.model import Model
 from mtplx.models.target import Segment
@@ -22,9 +23,7 @@ def _reference(model: Model) -> Any:
     """mlx-lm's model in float32, with NumPy's matmuls, since MLX's own would take minutes."""
 
     def product(module: Any, x: mx.array) -> Any:
-        return mx.array(np.asarray(x[0]) @ np.asarray(module.weight).T)[None] + module.get(
-            "bias", 0
-        )
+        return mx.array(to_numpy(x[0]) @ to_numpy(module.weight).T)[None] + module.get("bias", 0)
 
     stock, _ = load_model(model.located.checkpoint.folder)
     stock.set_dtype(mx.float32)
@@ -34,7 +33,7 @@ def _reference(model: Model) -> Any:
 
 
 def _probabilities(logits: mx.array) -> Any:
-    scores = np.array(logits, np.float64)
+    scores = to_numpy(logits).astype(np.float64)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
 

@@ -146,3 +146,13 @@ def test_what_cannot_be_split_is_refused(checkpoint, family, ranks, cause):
     group = SimpleNamespace(rank=lambda: 0, size=lambda: ranks)
     with pytest.raises(mtplx.ModelError, match=cause):
         loader.load_target(Checkpoint(checkpoint(family), ""), Unread(), None, group=group)
+
+
+def test_an_idle_rank_notices_that_rank_0_is_frozen(checkpoint, tmp_path):
+    """Its watchdog has to run while it waits for a message."""
+    with two_ranks(tmp_path, "--model", checkpoint("llama"), timeout=5) as (leader, follower):
+        leader.send_signal(signal.SIGSTOP)
+        try:
+            assert follower.wait(60) == 1
+        finally:
+            leader.kill()

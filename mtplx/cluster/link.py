@@ -14,6 +14,7 @@ import numpy as np
 
 from mtplx import settings
 from mtplx import values as v
+from mtplx.kernels.interface import to_numpy
 from mtplx.types import ClusterError
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,8 @@ class Link:
     def _sum(self, data: bytes, size: int) -> bytes:
         """On the CPU's stream: Metal gives up on a command buffer that waits for a few seconds."""
         words = mx.array(np.frombuffer(data.ljust(size + -size % 4, b"\0"), np.int32))
-        return bytes(mx.distributed.all_sum(words, group=self.group, stream=mx.cpu))[:size]
+        total = mx.distributed.all_sum(words, group=self.group, stream=mx.cpu)
+        return to_numpy(total).tobytes()[:size]
 
     def broadcast(self, message: Any = None, sender: int = 0) -> Any:
         """Every rank calls it, and gets the sender's message."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from mtplx.forge.examples import Example, Stored
 from mtplx.forge.unroll import copy_levels, make_batch, unroll
+from mtplx.kernels.interface import to_numpy
 from mtplx.models.head import HeadModule
 from mtplx.models.loader import Loaded
 
@@ -42,8 +43,8 @@ def _draft(head: HeadModule, model: Loaded, example: Example, common: Any) -> Dr
     batch, levels = make_batch([example], model.target.embed), copy_levels(example, ids)
     states = mx.concatenate([batch.wanted, *unroll(head, batch, DEPTH, training)])
     output = model.backend.output_rows(model.target.output, mx.array(ids))
-    scores = np.array(training.matmul(states, output, (False, True))).reshape(-1, *levels.shape)
-    trunk, logits = scores[0], scores[1:] + np.array(head.copy_bonuses)[levels]
+    scores = to_numpy(training.matmul(states, output, (False, True))).reshape(-1, *levels.shape)
+    trunk, logits = scores[0], scores[1:] + to_numpy(head.copy_bonuses)[levels]
     logits[:, (levels == 0) & ~np.isin(ids, common)] = -np.inf
     right = ids[logits.argmax(-1)] == example.tokens[example.prompt_length + 1 :]
     best = -np.sort(np.partition(-logits, 9, axis=-1)[..., :10])

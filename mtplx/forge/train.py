@@ -98,7 +98,7 @@ class Trainer:
             return total, *first
 
         (_, logits, errors), tree = mx.value_and_grad(surrogate)(self.head.trainable_parameters())
-        mx.eval(tree, logits, errors)
+        mx.eval(tree, logits, errors, scores)
         seen = np.flatnonzero(levels)  # level 0 keeps a bonus of 0
         by_level = np.bincount(levels.ravel()[seen], np.asarray(errors).ravel()[seen], LEVELS)
         gradients = dict(tree_flatten(tree)) | {"copy_bonuses": mx.array(by_level / len(levels))}

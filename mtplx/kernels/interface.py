@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import mlx.core as mx
+import numpy as np
 
 Projection = Callable[[mx.array], mx.array]
 Arrays = dict[str, mx.array]
@@ -12,6 +13,12 @@ Arrays = dict[str, mx.array]
 def to_list(array: mx.array) -> list[Any]:
     """Bring an array to the host. If it is not evaluated yet, this waits for the device."""
     return cast(list[Any], array.tolist())
+
+
+def to_numpy(array: mx.array) -> Any:
+    """A copy. NumPy alone would wait for a lazy array without letting other threads run."""
+    mx.eval(array)
+    return np.array(array)
 
 
 class Cache(Protocol):
