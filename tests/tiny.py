@@ -42,7 +42,11 @@ CONTEXT_STRENGTH = {
     "qwen3_next": 0.1,
     "gemma4": 0.7,
     "gemma4_small": 0.45,
-    **dict.fromkeys(DEEPSEEKS, 0.06),
+    "glm4_moe": 0.06,
+    "glm4_moe_lite": 0.08,
+    "glm_moe_dsa": 0.06,
+    "deepseek_v3": 0.06,
+    "deepseek_v32": 0.06,
 }
 TOKENS = [int(t) for t in np.random.RandomState(0).randint(0, 256, 23)]  # 20, then 3 as drafts
 
