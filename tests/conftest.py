@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import mlx.core as mx
 import pytest
@@ -10,6 +11,8 @@ from tests import tiny
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
 mx.set_default_device(mx.cpu)
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tiny models gain nothing from threads, and the tests themselves run in parallel.
 os.environ.setdefault("MTPLX_THREADS", "1")
 for variable in (*(s.variable for s in SETTINGS.values()), "MTPLX_KERNELS", "MTPLX_API_KEY"):

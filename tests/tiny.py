@@ -148,6 +148,8 @@ def make_agreeable(family, trunk, assistant):
     for name in trunk:
         if re.search(r"(o|out|down)_proj", name):
             trunk[name] *= CONTEXT_STRENGTH[family]
+        elif name.endswith("_proj.bias"):  # or every position would say the same
+            trunk[name] *= 0.1
     join, token_norm, norm = (
         (f"{EXTRA}{name}.weight" for name in ("eh_proj", "enorm", "shared_head.norm"))
         if family in DEEPSEEKS
