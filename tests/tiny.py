@@ -42,7 +42,7 @@ CONTEXT_STRENGTH = {
     "qwen3_next": 0.1,
     "gemma4": 0.7,
     "gemma4_small": 0.45,
-    "glm4_moe": 0.06,
+    "glm4_moe": 0.1,
     "glm4_moe_lite": 0.08,
     "glm_moe_dsa": 0.06,
     "deepseek_v3": 0.06,

@@ -74,7 +74,7 @@ class Link:
         """On the CPU's stream: Metal gives up on a command buffer that waits for a few seconds."""
         words = mx.array(np.frombuffer(data.ljust(size + -size % 4, b"\0"), np.int32))
         total = mx.distributed.all_sum(words, group=self.group, stream=mx.cpu)
-        return to_numpy(total).tobytes()[:size]
+        return bytes(to_numpy(total))[:size]
 
     def broadcast(self, message: Any = None, sender: int = 0) -> Any:
         """Every rank calls it, and gets the sender's message."""
