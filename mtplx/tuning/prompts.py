@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtplx.files import normalise_keys, read_text, suggestion
-from mtplx.types import ConfigError, Message
+from mtplx.types import Message, OptionError
 from mtplx.values import choice
 
 ROLE = choice("system", "developer", "user", "assistant", "tool")
@@ -56,7 +56,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     text = read_text(path)
     lines = [(n, line.strip()) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if not lines:
-        raise ConfigError(f"{path} has no prompts. Write one on each line.")
+        raise OptionError(f"{path} has no prompts. Write one on each line.")
     structured = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     if not (structured or re.match(r'\s*(\{\s*"|\[\s*\{\s*")', text)):
         return [Prompt("own", line) for _, line in lines]
@@ -71,7 +71,7 @@ def _from_json(line: str, where: str) -> Prompt:
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{where} is not one JSON value: {error}.") from None
+        raise OptionError(f"{where} is not one JSON value: {error}.") from None
     return _prompt(entry, where)
 
 
@@ -90,14 +90,14 @@ def _prompt(entry: Any, where: str) -> Prompt:
     if isinstance(entry, str) and entry.strip():
         return Prompt(kind, entry.strip())
     if not _is_conversation(entry):
-        raise ConfigError(f'{where} needs a "prompt" string or a "messages" list.{advice}')
+        raise OptionError(f'{where} needs a "prompt" string or a "messages" list.{advice}')
     messages = [normalise_keys(message, where) for message in entry]
     for number, message in enumerate(messages, start=1):
         try:
             message["role"] = ROLE(message["role"])
         except ValueError as error:
-            raise ConfigError(f"{where}: the role of message {number} {error}") from None
+            raise OptionError(f"{where}: the role of message {number} {error}") from None
         if not isinstance(message.get("content"), str) and "tool_calls" not in message:
-            raise ConfigError(f'{where}: message {number} needs a "content" string.')
+            raise OptionError(f'{where}: message {number} needs a "content" string.')
     answered = len(messages) > 1 and messages[-1]["role"] == "assistant"
     return Prompt(kind, messages[:-1] if answered else messages)
