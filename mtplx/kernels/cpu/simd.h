@@ -89,7 +89,7 @@ inline Floats load_halves(const Half* from) {
 }
 inline Ints dot_pairs(Words w, const int16_t* pair) {
   Ints both = Ints(w);
-  return (both & 0xffff) * pair[0] + (both >> 16) * pair[1];
+  return (both << 16 >> 16) * pair[0] + (both >> 16) * pair[1];
 }
 inline void relax() {}
 #endif
