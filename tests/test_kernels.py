@@ -11,7 +11,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx_lm.models import llama, qwen3_5
+from mlx_lm.models import llama as stock_llama
+from mlx_lm.models import qwen3_5
 
 from mtplx import kernels
 from mtplx.kernels import copies, recurrence, sampling
@@ -21,6 +22,7 @@ from mtplx.kernels.interface import Span
 from mtplx.kernels.sampling import Draw, noise_key
 from mtplx.kernels.training import Training
 from mtplx.models.attention import AttentionLayer
+from mtplx.models.target import Segment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
 
@@ -152,6 +154,16 @@ def test_training_operations_and_their_gradients_match_stock(backend, flips):
         assert close(ours, theirs, 4e-3)
 
 
+def test_pending_kernels_hold_no_python_objects(llama):
+    """MLX's thread would wait for the GIL to drop them, which aborts a process that is ending."""
+    target = llama.loaded.target
+    owned = [target.output.matrix, target.layers[0]._kernel]
+    before = list(map(sys.getrefcount, owned))
+    pending = target.logits(target.forward(mx.array([1]), [Segment(target.new_cache(), 1)]).hidden)
+    assert list(map(sys.getrefcount, owned)) == before
+    mx.eval(pending)
+
+
 def test_wrong_shapes_are_refused(backend):
     matrix = packed(backend, mx.ones((4, 64)), 8, 64)
     with pytest.raises(ValueError, match="width"):
@@ -169,8 +181,8 @@ def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
     if gated:
         block = qwen3_5.DecoderLayer(qwen3_5.TextModelArgs(**size, full_attention_interval=1), 0)
     else:
-        block = llama.TransformerBlock(
-            llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1)
+        block = stock_llama.TransformerBlock(
+            stock_llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1)
         )
     block.apply(
         lambda w: (w * 2 if w.ndim == 2 else mx.random.uniform(0.5, 1.5, w.shape)).astype(

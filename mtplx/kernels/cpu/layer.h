@@ -23,7 +23,7 @@ struct Segment {
   int offset, rows;
 };
 
-struct Layer {
+struct Layer : Shared<Layer> {
   using Weights = std::shared_ptr<Matrix>;
   Weights query, key, value, output, gate, up, down;
   std::vector<float> attention_gain, mlp_gain, query_gain, key_gain;  // the last two may be empty

@@ -23,6 +23,13 @@ constexpr float kScaleLift = 256.f;
 
 using Memory = std::shared_ptr<uint8_t>;
 
+// For what Python hands to a kernel. Without this base nanobind would lend a Python reference, and
+// MLX's thread would need the GIL to drop it: a stall in every pass, and an abort at exit.
+template <class T>
+struct Shared : std::enable_shared_from_this<T> {
+  Shared() {}
+};
+
 // Zeroed memory for many matrices in one piece, so that it can lie on huge pages.
 class Arena {
  public:
@@ -48,7 +55,7 @@ class Arena {
   size_t used_ = 0;
 };
 
-class Matrix {
+class Matrix : public Shared<Matrix> {
  public:
   const int outputs, inputs, bits, group_size;
 
