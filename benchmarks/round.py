@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import mlx.core as mx
 import uvicorn
 
 import mtplx
@@ -42,6 +41,7 @@ class Stopwatch:
         self._backend, engine = model.loaded.backend, model.engine
         self._step, self._propose = engine.step, engine.drafter.propose
         self._ended: tuple[int, int] | None = None
+        self._own = 0  # spent reading the kernels' clocks, which a real round does not do
         self.http_clock: Callable[[], int] = lambda: 0
         append = Sequence._append
 
@@ -56,19 +56,23 @@ class Stopwatch:
 
     def _kernels(self) -> tuple[int, int]:
         assert isinstance(self._backend, CpuBackend)
-        seconds = self._backend.library.seconds()
+        started, seconds = time.perf_counter_ns(), self._backend.library.seconds()
         sampling = seconds.pop("Sample", 0)
-        return int(1e9 * sum(seconds.values())), int(1e9 * sampling)
+        reading = int(1e9 * sum(seconds.values())), int(1e9 * sampling)
+        self._own += time.perf_counter_ns() - started
+        return reading
 
     def propose(self, sequences: list[Sequence], limits: Any) -> Any:
         before, drafts = self._kernels()[0], self._propose(sequences, limits)
-        mx.eval([draft.tokens for draft in drafts])  # one sync more than a real round has
+        self._backend.evaluate(
+            [draft.tokens for draft in drafts], True
+        )  # one sync more than a real round has
         self.spent["draft"] += (self._kernels()[0] - before) * sequences[0].decoding
         return drafts
 
     def step(self, sequences: list[Sequence]) -> Any:
         counted, before, pieces = sequences[0].decoding, self._kernels(), self._step(sequences)
-        after, ended = self._kernels(), (time.perf_counter_ns(), self.http_clock())
+        after, ended = self._kernels(), (time.perf_counter_ns() - self._own, self.http_clock())
         if counted and self._ended:
             self.spent.update(passes=after[0] - before[0], sample=after[1] - before[1], rounds=1)
             self.spent.update(whole=ended[0] - self._ended[0], HTTP=ended[1] - self._ended[1])

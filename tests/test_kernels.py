@@ -14,6 +14,7 @@ import pytest
 from mlx_lm.models import llama as stock_llama
 from mlx_lm.models import qwen3_5
 
+import mtplx
 from mtplx import kernels
 from mtplx.kernels import copies, recurrence, sampling
 from mtplx.kernels.cpu import build, packing
@@ -154,10 +155,47 @@ def test_training_operations_and_their_gradients_match_stock(backend, flips):
         assert close(ours, theirs, 4e-3)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_evaluating_on_this_thread_gives_what_mlx_gives(backend, seed):
+    def graph():
+        random = np.random.RandomState(seed)
+        start = mx.array(random.randn(8, 8), mx.float32)
+        made = [start, start.T + 0]
+        mx.async_eval(made) if seed % 2 else mx.eval(made)
+        for _ in range(12):
+            x, y = (made[i] for i in random.randint(len(made), size=2))
+            cut = int(random.randint(9))
+            choices = [
+                mx.concatenate([x[:cut], y[cut:]]),
+                mx.concatenate([x[:, cut:], y[:, :cut]], axis=1),
+                mx.concatenate(mx.split(x, 2, axis=1)[::-1], axis=1),
+                x[::-1, ::-1] + y,
+                mx.contiguous(x[:, ::-1]),
+                backend.library.swiglu(x, y),
+                x.T * y,  # which only MLX can do
+            ]
+            made.append(choices[random.randint(len(choices) - (seed % 4 > 0))])
+        return made[-3:]
+
+    ours, stock = graph(), graph()
+    assert backend.library.evaluate(ours) or seed % 4 == 0
+    assert all(map(mx.array_equal, ours, stock))
+
+
+def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
+    """Only a cache's growth is left to MLX."""
+    model, waits, evaluate = mtplx.load("smollm2-360m", cache_prompt=False), [], mx.eval
+    pieces = model.stream("Count to fifty.", temperature=0, max_tokens=30, ignore_eos=True)
+    next(pieces), next(pieces)
+    monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
+    assert list(pieces)[-1].result.stats.by_source["draft-mtp"].drafted
+    assert not waits
+
+
 def test_pending_kernels_hold_no_python_objects(llama):
     """MLX's thread would wait for the GIL to drop them, which aborts a process that is ending."""
     target = llama.loaded.target
-    owned = [target.output.matrix, target.layers[0]._kernel]
+    owned = [target.output.matrix, target.layers[0].kernel]
     before = list(map(sys.getrefcount, owned))
     pending = target.logits(target.forward(mx.array([1]), [Segment(target.new_cache(), 1)]).hidden)
     assert list(map(sys.getrefcount, owned)) == before

@@ -106,6 +106,7 @@ def load(given: Mapping[str, Any], advise: bool = True) -> "Model":
         planned = plan(given, link=cluster.join())
         from mtplx.model import Model
 
+        gc.freeze()  # or each full collection walks through every library; the model stays outside
         model = Model(planned)
     finally:
         gc.enable()

@@ -1,6 +1,6 @@
 """Which drafts stand, and the token that follows them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -25,14 +25,16 @@ def accept(
     backend: Backend, sequences: list[Sequence], drafts: list[Draft], verified: list[Verified]
 ) -> list[Verdict]:
     judgements: list[Judgement | OptionError | None] = []
-    needed: list[Any] = []
+    needed: list[mx.array] = []
     for sequence, draft, (_, logits) in zip(sequences, drafts, verified, strict=True):
         try:
             judgements.append(None if logits is None else _judge(backend, sequence, draft, logits))
         except OptionError as error:  # a grammar has outgrown llguidance's limits
             judgements.append(error)
-        needed += [draft.confidences] if sequence.decoding else sequence.cache.arrays()
-    mx.eval(needed, [j for j in judgements if isinstance(j, Judgement)])  # the round's one sync
+        needed += draft.confidences if sequence.decoding else sequence.cache.arrays()
+        if isinstance(last := judgements[-1], Judgement):
+            needed += [x for x in (last.own, last.passed, *last.logprobs) if x is not None]
+    backend.evaluate(needed)  # the round's one sync
     return [
         _verdict(judgement, draft, part)
         for judgement, draft, part in zip(judgements, drafts, verified, strict=True)

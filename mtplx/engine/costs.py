@@ -1,7 +1,6 @@
 """What a round costs, learnt from the rounds that are run anyway."""
 
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,7 +29,8 @@ class Costs:
 
     def of(self, rows: float, steps: float = 0) -> float:
         """In one-row passes."""
-        return 1 + float(sum(map(operator.mul, self.shares, cost_terms(rows, steps))))
+        (near, far, step), terms = self.shares, cost_terms(rows, steps)
+        return 1 + near * terms[0] + far * terms[1] + step * terms[2]
 
     def observe(self, rows: int, steps: int, seconds: float) -> None:
         """Rounds are taken several at a time: after a pass on the CPU, no code is in its caches."""

@@ -49,13 +49,14 @@ class Odds:
             level = self._bin(confidence)
             self._steps += 1
             rate = max(0.04, 1 / (self._steps + 4))
-            self._seen = [
-                seen * (1 - rate) + rate * (i == level) for i, seen in enumerate(self._seen)
-            ]
+            self._seen = [seen * (1 - rate) for seen in self._seen]
+            self._seen[level] += rate
             if place < verified and place <= accepted:
                 hit = place < accepted
-                self._hits = [h * 0.995 + (hit and i == level) for i, h in enumerate(self._hits)]
-                self._tries = [t * 0.995 + (i == level) for i, t in enumerate(self._tries)]
+                self._hits = [hits * 0.995 for hits in self._hits]
+                self._tries = [tries * 0.995 for tries in self._tries]
+                self._hits[level] += hit
+                self._tries[level] += 1
                 self._all_hits = self._all_hits * 0.98 + hit
                 self._all_promised = self._all_promised * 0.98 + (level + 0.5) / BINS
 

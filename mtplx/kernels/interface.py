@@ -85,6 +85,22 @@ class Layer(Protocol):
         """Extend the caches without computing an output."""
 
 
+# Every layer in turn, for spans whose `cache` is a list with each layer's. It returns the last
+# layer's output, then those of the layers that were asked for.
+Stack = Callable[[mx.array, Sequence[Span], Sequence[int]], list[mx.array]]
+
+
+def one_by_one(
+    layers: Sequence[Layer], x: mx.array, spans: Sequence[Span], taps: Sequence[int]
+) -> list[mx.array]:
+    tapped = {}
+    for index, layer in enumerate(layers):
+        x = layer(x, [Span(caches[index], rows) for caches, rows in spans])
+        if index in taps:
+            tapped[index] = x
+    return [x, *(tapped[index] for index in taps)]
+
+
 class AppendOnlyCache:
     """Rollback for a cache with an entry for each position: move the end back."""
 

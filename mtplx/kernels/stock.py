@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import copies, sampling
-from mtplx.kernels.interface import Layer, Projection
+from mtplx.kernels.interface import Layer, Projection, Stack
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.training import Training
 
@@ -52,6 +52,10 @@ class StockBackend:
     def choose_kernels(self, slower: Sequence[str] | None, pin: bool | None) -> None:
         """`slower` are those that lost when tuning raced them, if it has."""
 
+    def evaluate(self, arrays: list[mx.array], brief: bool = False) -> None:
+        """`mx.eval`, for the waits within a round. A draft's is `brief`."""
+        mx.eval(arrays)
+
     def memory_in_use(self) -> int:
         return mx.get_active_memory()
 
@@ -60,6 +64,10 @@ class StockBackend:
 
     def fuse(self, block: Any) -> Layer | None:
         """A faster equivalent of one of mlx-lm's attention blocks, where there is one."""
+        return None
+
+    def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
+        """A faster way than one layer after another, where there is one."""
         return None
 
     def narrow(self, output: Any, ids: mx.array) -> Projection:

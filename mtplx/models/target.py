@@ -1,11 +1,12 @@
 """The model whose words we keep: our layer loop over mlx-lm's modules."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Layer, Span
+from mtplx.kernels.interface import Layer, Span, Stack, one_by_one
 from mtplx.models.caches import ModelCache
 
 
@@ -32,9 +33,10 @@ class Features(NamedTuple):
 
 
 class Target:
-    def __init__(self, model: Any, layers: Sequence[Layer]) -> None:
+    def __init__(self, model: Any, layers: Sequence[Layer], stack: Stack | None = None) -> None:
         """`model` is mlx-lm's text model, and `layers` run its blocks."""
         self.model, self.layers = model, layers
+        self._stack = stack or functools.partial(one_by_one, layers)
 
     @property
     def output(self) -> Any:
@@ -57,12 +59,9 @@ class Target:
         self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
     ) -> Features:
         """One pass over all segments' tokens, which follow one another in `tokens`."""
-        x, tapped = self.embed(tokens), {}
-        for index, layer in enumerate(self.layers):
-            x = layer(x, [Span(cache.layers[index], rows) for cache, rows in segments])
-            if index in taps:
-                tapped[index] = x
-        return Features(self.model.model.norm(x), tapped)
+        spans = [Span(cache.layers, rows) for cache, rows in segments]
+        x, *tapped = self._stack(self.embed(tokens), spans, taps)
+        return Features(self.model.model.norm(x), dict(zip(taps, tapped, strict=True)))
 
     def logits(self, hidden: mx.array) -> mx.array:
         logits: mx.array = getattr(self.output, "as_linear", self.output)(hidden)

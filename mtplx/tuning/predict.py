@@ -56,14 +56,14 @@ def measure_costs(engine: Engine, prompt: list[int], options: Options, seconds: 
 
 def _pass(engine: Engine, sequence: Running, rows: int) -> Callable[[], float]:
     draft = Draft(mx.array(sequence.tokens[-1:] * (rows - 1), mx.int32), ("",) * (rows - 1))
-    draws = [sequence.draw(row) for row in range(rows)]
+    draws, backend = [sequence.draw(row) for row in range(rows)], engine.model.backend
 
     def run() -> float:
         started = time.perf_counter()
         sequence.cache.begin()
         (part,) = verify(engine.model.target, [sequence], [Limit()], [draft], ())
         assert part.logits is not None
-        mx.eval(engine.model.backend.sample(part.logits, draws)[0])
+        backend.evaluate([backend.sample(part.logits, draws)[0]])
         sequence.cache.commit(0)
         return time.perf_counter() - started
 
@@ -75,7 +75,7 @@ def _draft(engine: Engine, sequence: Running) -> Callable[[], float]:
         limits = [Limit(depth=STEPS)]
         started = time.perf_counter()
         (draft,) = engine.drafter.propose([sequence], limits)
-        mx.eval(draft.tokens)
+        engine.model.backend.evaluate([draft.tokens])
         seconds = (time.perf_counter() - started) / draft.steps
         engine.step([sequence])  # a plain round, which gives the head a new state to start from
         return seconds

@@ -176,13 +176,13 @@ class HeadDrafter:
         gated = [chain for chain in chains if chain.limit.gated]
         if not gated or gated[0].length % self._burst:
             return chains
-        mx.eval([chain.confidences for chain in gated])
+        self._backend.evaluate([part for chain in gated for part in chain.confidences], brief=True)
         return [c for c in chains if not c.limit.gated or c.limit.wants_more(c.heard())]
 
     def _finish(self, chain: Chain) -> Draft:
         count, distributions = chain.length, None
         if chain.limit.gated:
-            mx.eval(chain.confidences)
+            self._backend.evaluate(chain.confidences, brief=True)
             count = chain.limit.keep(chain.heard())
         # Under rejection sampling, whether a draft is verified must not depend on later ones.
         if count < chain.limit.n_min and not chain.distributions:

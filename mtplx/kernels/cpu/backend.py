@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -13,10 +14,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.qwen3_next import Qwen3NextMLP, Qwen3NextRMSNormGated
 
-from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix
+from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix, run_layers
 from mtplx.kernels.cpu.packing import pack_matrices
 from mtplx.kernels.cpu.training import CpuTraining
-from mtplx.kernels.interface import Layer, Projection, copy_of
+from mtplx.kernels.interface import Layer, Projection, Stack, copy_of
 from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.sampling import Draw
@@ -88,6 +89,12 @@ class CpuBackend(StockBackend):
         )
         return out, Memory(copy_of(history[len(rows.mixed) :]), state)
 
+    def evaluate(self, arrays: list[mx.array], brief: bool = False) -> None:
+        # Another thread would keep the GIL for longer than a draft takes, so it waits for the pass.
+        here = self.library.evaluate_holding_gil if brief else self.library.evaluate
+        if not here(arrays):
+            super().evaluate(arrays)
+
     def memory_in_use(self) -> int:
         """The whole process, since MLX does not know of our matrices."""
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -99,6 +106,11 @@ class CpuBackend(StockBackend):
 
     def fuse(self, block: Any) -> Layer | None:
         return FusedLayer(self.library, block) if FusedLayer.covers(block) else None
+
+    def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
+        kernels = [layer.kernel for layer in layers if isinstance(layer, FusedLayer)]
+        whole = len(kernels) == len(layers)
+        return functools.partial(run_layers, self.library, kernels) if whole else None
 
     def narrow(self, output: Any, ids: mx.array) -> Projection:
         if not isinstance(output, PackedMatrix):

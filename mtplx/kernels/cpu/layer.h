@@ -34,7 +34,7 @@ struct Layer : Shared<Layer> {
   int head_dim() const { return key->outputs / kv_heads; }
   int width() const { return query->inputs; }
 
-  // x and out are [rows, width]. Without `out`, only the caches are filled.
+  // x and out are [rows, width], and may be the same. Without `out`, only the caches are filled.
   void run(const float* x, const std::vector<Segment>& segments, float* out) const {
     static thread_local Scratch reused;
     Scratch& s = reused;

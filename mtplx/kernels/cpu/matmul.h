@@ -129,14 +129,20 @@ void for_panels(int panels, int rows, const Body& body) {
 inline void matmul(const Matrix& m, const Activations& x, float* out, const float* residual = nullptr) {
   for_panels(m.panels(), x.rows, [&](int panel, int row, int count) {
     PanelResult result;
+    const int columns = std::min(kPanel, m.outputs - panel * kPanel);
+    auto at = [&](int r) { return size_t(row + r) * m.outputs + panel * kPanel; };
+    // Another core may hold these lines, and they can come while the panel is multiplied.
+    for (int r = 0; r < count; r++) __builtin_prefetch((residual ? residual : out) + at(r) + columns - 1, 1);
     multiply_panel(m, panel, x, row, count, result);
-    int columns = std::min(kPanel, m.outputs - panel * kPanel);
-    for (int r = 0; r < count; r++) {
-      size_t at = size_t(row + r) * m.outputs + panel * kPanel;
-      for (int c = 0; c < columns; c++) {
-        out[at + c] = result[r][c / kLanes][c % kLanes] + (residual ? residual[at + c] : 0.f);
+    auto write = [&](size_t bytes) {
+      for (int r = 0; r < count; r++) {
+        Floats sums[2] = {};
+        if (residual) std::memcpy(sums, residual + at(r), bytes);
+        for (int side : {0, 1}) sums[side] += result[r][side];
+        std::memcpy(out + at(r), sums, bytes);
       }
-    }
+    };
+    columns == kPanel ? write(sizeof result[0]) : write(columns * sizeof(float));  // a known size is inlined
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "copies.h"
 #include "delta.h"
+#include "evaluate.h"
 #include "gemm.h"
 #include "layer.h"
 #include "primitive.h"
@@ -92,26 +93,37 @@ std::shared_ptr<Layer> make_layer(const std::vector<Weights>& m, const std::vect
   return layer;
 }
 
-// Returns the layer's output (empty when only filling caches), then the caches.
-Arrays run_layer(std::shared_ptr<Layer> layer, const mx::array& x, const Arrays& caches,
-                 const std::vector<int>& offsets, const std::vector<int>& rows, bool fill_only) {
-  require(offsets.size() == caches.size() && rows.size() == caches.size(), "each cache needs an offset and rows");
-  Arrays inputs{dense(x)};
+// `caches` has each sequence's for every layer in turn. Returns the last layer's output (empty when
+// only filling caches), then those of the layers in `taps`, then the caches.
+Arrays run_layers(const std::vector<std::shared_ptr<Layer>>& layers, const mx::array& x, Arrays caches,
+                  const std::vector<int>& offsets, const std::vector<int>& rows, const std::vector<size_t>& taps,
+                  bool fill_only) {
+  const size_t depth = layers.size(), size = x.size(), count = caches.size();
+  require(offsets.size() == rows.size() && count == rows.size() * depth, "each cache needs an offset and rows");
+  require(!fill_only || (depth == 1 && taps.empty()), "only a lone layer can skip its output");
+  for (size_t tap : taps) require(tap < depth, "a tap is out of range");
   std::vector<Segment> segments;
   size_t total = 0;
-  for (size_t i = 0; i < caches.size(); i++) {
-    size_t needed = size_t(ceil_div(offsets[i] + rows[i], kPage)) * kPage * 2 * layer->key->outputs;
-    require(caches[i].dtype() == mx::float16 && offsets[i] >= 0 && caches[i].size() >= needed, "a cache is too small");
-    inputs.push_back(caches[i]);
-    segments.push_back({nullptr, offsets[i], rows[i]});
-    total += rows[i];
+  for (size_t i = 0; i < rows.size(); total += rows[i++]) segments.push_back({nullptr, offsets[i], rows[i]});
+  for (size_t i = 0; i < count; i++) {
+    const Segment& own = segments[i / depth];
+    size_t needed = size_t(ceil_div(own.offset + own.rows, kPage)) * kPage * 2 * layers[i % depth]->key->outputs;
+    require(caches[i].dtype() == mx::float16 && own.offset >= 0 && caches[i].size() >= needed, "a cache is too small");
   }
-  require(x.size() == total * layer->width(), "the segments do not cover the input");
-  auto body = [layer, segments, fill_only](const Buffers& in, const Buffers& out) mutable {
-    for (size_t i = 0; i < segments.size(); i++) segments[i].cache = in.at<Half>(1 + i);
-    layer->run(in.at<float>(0), segments, fill_only ? nullptr : out.at<float>(0));
+  for (const auto& layer : layers) require(size == total * layer->width(), "the segments do not cover the input");
+  auto body = [layers, segments, taps, size, fill_only](const Buffers& in, const Buffers& out) mutable {
+    float* result = fill_only ? nullptr : out.at<float>(0);
+    for (size_t index = 0; index < layers.size(); index++) {
+      for (size_t i = 0; i < segments.size(); i++) segments[i].cache = in.at<Half>(1 + i * layers.size() + index);
+      layers[index]->run(index ? result : in.at<float>(0), segments, result);
+      for (size_t i = 0; i < taps.size(); i++) {
+        if (taps[i] == index) std::copy_n(result, size, out.at<float>(1 + i));
+      }
+    }
   };
-  return Kernel::call("Layer", inputs, {fill_only ? mx::Shape{0} : x.shape()}, {mx::float32}, body, caches.size());
+  caches.insert(caches.begin(), dense(x));
+  return Kernel::call("Layer", caches, std::vector(1 + taps.size(), fill_only ? mx::Shape{0} : x.shape()),
+                      std::vector(1 + taps.size(), mx::float32), body, count);
 }
 
 // Returns the output and the next state.
@@ -231,11 +243,14 @@ NB_MODULE(mtplx_cpu, module) {
   module.attr("page") = kPage;
   module.def("use_threads", [](int threads) { pool().grow(threads); });
   module.def("seconds", Kernel::seconds);
+  module.def("evaluate", evaluate, nb::call_guard<nb::gil_scoped_release>());
+  module.def("evaluate_holding_gil", evaluate);
   module.def("matrix", describe);
   module.def("favour_copies", run_copies);
   module.def("delta", run_delta);
   module.def("norm", normalise);
   module.def("layer", make_layer);
+  module.def("run_layers", run_layers);
   module.def("sample", run_sample, "logits"_a, "draws"_a, "ids"_a = nb::none());
   module.def("distribution", run_distribution);
   add_rows_and_gradients(module);
@@ -252,7 +267,7 @@ NB_MODULE(mtplx_cpu, module) {
       .def("multiply", multiply)
       .def("lookup", lookup)
       .def("gather", gather);
-  nb::class_<Layer>(module, "Layer").def("run", run_layer);
+  nb::class_<Layer>(module, "Layer");
 }
 
 }  // namespace mtplx

@@ -41,16 +41,18 @@ class PagedCache(AppendOnlyCache):
 
     def __init__(self, page: int, page_size: int) -> None:
         super().__init__()
-        self._page = page
+        self._page, self._room = page, 0  # in positions
         self.pages = mx.zeros((0, page_size), mx.float16)
 
     def reserve(self, rows: int) -> mx.array:
-        held, needed = self.pages.shape[0], -(-(self.offset + rows) // self._page)
-        if needed > held:
-            self.pages = mx.pad(
-                self.pages, [(0, needed - held + max(SPARE_PAGES, needed // 4)), (0, 0)]
-            )
+        if self.offset + rows > self._room:
+            needed = -(-(self.offset + rows) // self._page)
+            more = needed - len(self.pages) + max(SPARE_PAGES, needed // 4)
+            self._hold(mx.pad(self.pages, [(0, more), (0, 0)]))
         return self.pages
+
+    def _hold(self, pages: mx.array) -> None:
+        self.pages, self._room = pages, len(pages) * self._page
 
     def arrays(self) -> list[mx.array]:
         return [self.pages]
@@ -71,9 +73,8 @@ class PagedCache(AppendOnlyCache):
             run.entries["pages"][: end - run.start // page]
             for run, end in zip(runs, ends, strict=True)
         ]
-        self.pages = mx.concatenate(
-            [*parts, mx.zeros((SPARE_PAGES, self.pages.shape[1]), mx.float16)]
-        )
+        spare = mx.zeros((SPARE_PAGES, self.pages.shape[1]), mx.float16)
+        self._hold(mx.concatenate([*parts, spare]))
 
 
 def _matrices(block: Any) -> list[Any]:
@@ -98,9 +99,9 @@ class FusedLayer:
         attention, rope = block.self_attn, block.self_attn.rope
         norms = [block.input_layernorm, block.post_attention_layernorm]
         norms += [attention.get("q_norm"), attention.get("k_norm")]
-        self._page: int = library.page
+        self._library = library
         self._page_size: int = library.page * 2 * attention.k_proj.matrix.outputs
-        self._kernel = library.layer(
+        self.kernel = library.layer(
             [packed.matrix for packed in _matrices(block)],
             [[] if norm is None else norm.weight.tolist() for norm in norms],
             [rope.scale * rope.base ** (-i / rope.dims) for i in range(0, rope.dims, 2)],
@@ -110,20 +111,31 @@ class FusedLayer:
         )
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._page, self._page_size)
+        return PagedCache(self._library.page, self._page_size)
 
     def __call__(self, x: mx.array, spans: Sequence[Span], fill_only: bool = False) -> mx.array:
-        outputs: list[mx.array] = self._kernel.run(
-            x,
-            [cache.reserve(rows) for cache, rows in spans],
-            [cache.offset for cache, _ in spans],
-            [rows for _, rows in spans],
-            fill_only,
-        )
-        for (cache, rows), pages in zip(spans, outputs[1:], strict=True):
-            cache.pages = pages
-            cache.offset += rows
-        return outputs[0]
+        own = [Span([cache], rows) for cache, rows in spans]
+        return run_layers(self._library, [self.kernel], x, own, (), fill_only)[0]
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans, fill_only=True)
+
+
+def run_layers(
+    library: ModuleType,
+    kernels: list[Any],
+    x: mx.array,
+    spans: Sequence[Span],
+    taps: Sequence[int],
+    fill_only: bool = False,
+) -> list[mx.array]:
+    """A `Stack` of fused layers as one primitive."""
+    pages = [cache.reserve(rows) for caches, rows in spans for cache in caches]
+    offsets, counts = [span.cache[0].offset for span in spans], [span.rows for span in spans]
+    outputs = library.run_layers(kernels, x, pages, offsets, counts, taps, fill_only)
+    written = iter(outputs[1 + len(taps) :])
+    for caches, rows in spans:
+        for cache in caches:
+            cache.pages = next(written)
+            cache.offset += rows
+    return list(outputs[: 1 + len(taps)])

@@ -1,10 +1,12 @@
 """Lay a model's matrices out for the C++ kernels, and keep the result for the next start."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 LARGEST_BIAS = 255  # scales and biases are stored in half precision, times 256
 LEAST_CACHED_BYTES = 32 * 2**20  # less is packed in no time
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
+READERS, READ_BYTES = 4, 8 * 2**20
 
 
 def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int] | None:
@@ -77,17 +80,26 @@ def pack_matrices(library: ModuleType, module: Any, bits: int | None, revision: 
             log.debug("The packed weights were not kept: %s", error)
 
 
-def _checksum(memory: memoryview) -> str:
+def _sum(memory: memoryview) -> int:
+    return int(np.frombuffer(memory, np.uint64).sum())
+
+
+def _checksum(*sums: int) -> str:
     """Quick enough for every start, and enough to catch a damaged file."""
-    return f"{np.frombuffer(memory, np.uint64).sum():016x}"
+    return f"{sum(sums) % 2**64:016x}"
 
 
 def _read(name: str, memory: memoryview) -> bool:
-    with contextlib.suppress(OSError):
+    def part(path: Path, start: int) -> int:
+        with path.open("rb") as file:
+            file.seek(start)
+            file.readinto(own := memory[start : start + READ_BYTES])
+        return _sum(own)
+
+    with contextlib.suppress(OSError), ThreadPoolExecutor(READERS) as pool:
         for path in (cache_folder() / "weights").glob(f"{name}-*"):
-            with path.open("rb") as file:
-                whole = file.readinto(memory) == len(memory)
-            if whole and path.name == f"{name}-{_checksum(memory)}":
+            sums = pool.map(functools.partial(part, path), range(0, len(memory), READ_BYTES))
+            if path.name == f"{name}-{_checksum(*sums)}":
                 with contextlib.suppress(OSError):
                     path.touch()
                 return True
@@ -109,6 +121,6 @@ def _write(name: str, memory: memoryview) -> None:
     try:
         with open(handle, "wb") as file:
             file.write(memory)
-        Path(partial).replace(folder / f"{name}-{_checksum(memory)}")
+        Path(partial).replace(folder / f"{name}-{_checksum(_sum(memory))}")
     finally:
         Path(partial).unlink(missing_ok=True)

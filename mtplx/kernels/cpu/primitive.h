@@ -40,7 +40,8 @@ class Kernel : public mx::Primitive {
   Kernel(const char* name, Body body, size_t in_place)
       : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)), in_place_(in_place) {}
 
-  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+  // Gives the outputs their buffers, and returns the work that fills them.
+  auto bind(const Arrays& inputs, Arrays& outputs) {
     Buffers in, out;
     std::vector<std::shared_ptr<mx::array::Data>> alive;
     for (size_t i = 0; i < outputs.size(); i++) {
@@ -54,13 +55,16 @@ class Kernel : public mx::Primitive {
       in.pointers.push_back(const_cast<void*>(input.data<void>()));
       alive.push_back(input.data_shared_ptr());
     }
-    mx::cpu::get_command_encoder(stream()).dispatch(
-        [name = name_, body = body_, in = std::move(in), out = std::move(out), alive = std::move(alive)] {
-          const auto started = std::chrono::steady_clock::now();
-          body(in, out);
-          std::lock_guard lock(clock_mutex_);
-          spent_[name] += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-        });
+    return [name = name_, body = body_, in = std::move(in), out = std::move(out), alive = std::move(alive)] {
+      const auto started = std::chrono::steady_clock::now();
+      body(in, out);
+      std::lock_guard lock(clock_mutex_);
+      spent_[name] += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    };
+  }
+
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    mx::cpu::get_command_encoder(stream()).dispatch(bind(inputs, outputs));
   }
 
   // The time that each kind of kernel has taken so far.

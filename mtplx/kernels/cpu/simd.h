@@ -41,7 +41,7 @@ inline float from_half(Half h) {
 
 // Rounds to nearest, and saturates: a cache must never hold an infinity.
 inline Half to_half(float x) {
-  uint32_t bits = std::bit_cast<uint32_t>(std::fmin(std::fabs(x), 65504.f) * 0x1p-112f);
+  uint32_t bits = std::bit_cast<uint32_t>(std::min(65504.f, std::fabs(x)) * 0x1p-112f);
   return Half((bits + 0xfff + (bits >> 13 & 1)) >> 13 | (std::signbit(x) ? 0x8000 : 0));
 }
 

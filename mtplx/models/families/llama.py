@@ -57,7 +57,8 @@ class Llama(Family):
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         for block in model.layers:  # only some of mlx-lm's attention classes keep it
             block.self_attn.head_dim = head_dim_of(model.args)
-        return Target(model, [attention_layer(block, backend, kv_bits) for block in model.layers])
+        layers = [attention_layer(block, backend, kv_bits) for block in model.layers]
+        return Target(model, layers, backend.fuse_stack(layers))
 
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
         args, shapes = target.model.args, source.shapes
