@@ -9,16 +9,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import uvicorn
-
 import mtplx
 from mtplx.bench.workloads import NEW_TEXT
 from mtplx.commands.output import print_table
 from mtplx.engine.sequence import Sequence
 from mtplx.kernels.cpu.backend import CpuBackend
-from mtplx.server.app import create_app
 from mtplx.server.guards import Access
-from mtplx.server.run import bind
+from mtplx.server.run import bind, http_server
 from mtplx.server.service import Service
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.timing import fixed
@@ -94,8 +91,7 @@ def main() -> None:
     costs = measure_costs(model.new_engine(), prompt, options, 10).by_rows
     print("Pass, by rows:", ", ".join(f"{n}: {s / costs[1]:.2f}x" for n, s in costs.items()))
     watch, listener = Stopwatch(model), bind("127.0.0.1", 0)
-    app = create_app(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    server = http_server(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
     listener.listen()
     (http := threading.Thread(target=server.run, args=[[listener]])).start()
     watch.http_clock = lambda: time.clock_gettime_ns(time.pthread_getcpuclockid(http.ident or 0))

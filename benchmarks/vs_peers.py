@@ -7,6 +7,7 @@ Run `mtplx tune` first. --model and --quantize must match the GGUF.
 
 import argparse
 import contextlib
+import functools
 import inspect
 import json
 import subprocess
@@ -31,6 +32,8 @@ from mtplx.tuning.statistics import median
 from mtplx.types import Options, Sampling
 
 OURS, THEIRS = "mtplx plain", "llama.cpp plain"
+# Its default. On a CPU that reads short prompts faster but decodes slower, so the others go without.
+FLASH = "llama.cpp flash attention"
 NGRAM = "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 16
 WORKLOADS = {
     "new code": workloads.CODE,
@@ -81,9 +84,9 @@ class Race:
             gate = "--spec-draft-n-max", 8, "--spec-draft-p-min", 0.75
             variants["llama.cpp draft model"] = "--spec-type", "draft-simple", "-md", draft, *gate
         self.urls = {OURS: self.server.url}
+        self._peer = functools.partial(llama_server, arguments.llama_server, "-m", arguments.gguf)
         for name, more in variants.items():
-            peer = llama_server(arguments.llama_server, "-m", arguments.gguf, *more)
-            self.urls[name] = stack.enter_context(peer).url
+            self.urls[name] = stack.enter_context(self._peer("-fa", "off", *more)).url
             self.sides[name] = peers.server_side(self.urls[name], cache_prompt=False)
         for side in self.sides.values():
             list(side([{"role": "user", "content": "Count to ten."}], Options(max_tokens=32)))
@@ -100,12 +103,14 @@ class Race:
         return tokens / seconds
 
     def _rows(self, laps: list[dict[str, float]], **labels: object) -> Iterator[Row]:
-        for name in sorted(laps[0], key=list(self.sides).index):
+        plain = laps[0].keys() & {THEIRS, FLASH}
+        best = max(plain, key=lambda name: float(np.median([lap[name] for lap in laps])))
+        for name in laps[0]:
             yield {
                 **labels,
                 "side": name,
                 **interval("tok_s", median([lap[name] for lap in laps])),
-                **interval("speedup", median([lap[name] / lap[THEIRS] for lap in laps])),
+                **interval("speedup", median([lap[name] / lap[best] for lap in laps])),
             }
 
     def decode(self, temperatures: Sequence[float], kinds: Sequence[str]) -> Iterator[Row]:
@@ -126,14 +131,19 @@ class Race:
         del self.sides["mlx-lm"]
 
     def context(self) -> Iterator[Row]:
+        with self._peer("-fa", "on") as flash:
+            yield from self._context(
+                {OURS: self.server.url, THEIRS: self.urls[THEIRS], FLASH: flash.url}
+            )
+
+    def _context(self, urls: dict[str, str]) -> Iterator[Row]:
         source = self.model.encode(inspect.getsource(argparse)[:30_000], raw=True)
-        sides = {
-            name: peers.server_side(self.urls[name], cache_prompt=False, ignore_eos=True, **more)
-            for name, more in {OURS: {"speculative": {"mode": "ar"}}, THEIRS: {}}.items()
-        }
+        fields = {"cache_prompt": False, "ignore_eos": True}
+        sides = {name: peers.server_side(url, **fields) for name, url in urls.items()}
+        sides[OURS] = peers.server_side(urls[OURS], speculative={"mode": "ar"}, **fields)
 
         def speeds(name: str, prompt: list[int]) -> tuple[float, float]:
-            started, replies = time.perf_counter(), sides[name](prompt, Options(max_tokens=48))
+            started, replies = time.perf_counter(), sides[name](prompt, Options(max_tokens=32))
             first, read = next(replies), time.perf_counter()
             *_, last = replies
             return len(prompt) / (read - started), (last - first) / (time.perf_counter() - read)
@@ -147,16 +157,7 @@ class Race:
 
     def start(self) -> Iterator[Row]:
         def first_token() -> float:
-            command = [
-                sys.executable,
-                "-m",
-                "mtplx",
-                "run",
-                *self._ours,
-                "--max-tokens",
-                "64",
-                "Hi",
-            ]
+            command = [sys.executable, "-m", "mtplx", "run", *self._ours, "--max-tokens=64", "Hi"]
             started = time.perf_counter()
             run = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
             with run:
@@ -198,7 +199,9 @@ def main() -> None:
             "quality": lambda: divergences(race.model, race.urls[THEIRS]),
             "start": race.start,
         }
-        print(f"{race.model.plan.machine}, {thread_count()} threads. Speedups are over {THEIRS}.")
+        print(
+            f"{race.model.plan.machine}, {thread_count()} threads. Speedups are over {THEIRS}, at its best."
+        )
         for name in arguments.parts:
             rows += (fresh := list(parts[name]()))
             print()

@@ -23,7 +23,7 @@ from mtplx.kernels.interface import Arrays
 
 log = logging.getLogger(__name__)
 
-DISK_FORMAT = 1
+DISK_FORMAT = 2
 LONGEST_HEADER = 2**24
 ABANDONED_SECONDS = 3600  # a partial file this old has no writer
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)

@@ -1,5 +1,6 @@
 """Requests, their queue and their cancellation, on the one thread that drives the engine."""
 
+import itertools
 import logging
 import threading
 from collections import deque
@@ -16,6 +17,7 @@ from mtplx.types import BusyError
 log = logging.getLogger(__name__)
 
 HEADROOM = 512  # tokens that each reply is expected to grow by, when another is let in
+REVIEW_ROUNDS = 8
 
 
 @dataclass(eq=False)
@@ -95,8 +97,12 @@ class Scheduler:
         self._thread.join()
 
     def _work(self) -> None:
-        while self._await_jobs():
-            self._admit()
+        for turn in itertools.count():
+            # Most rounds change nothing here, and a budget's slack covers a few rounds' growth.
+            if self.waiting or self._stopping or not self.running or turn % REVIEW_ROUNDS == 0:
+                if not self._await_jobs():
+                    break
+                self._admit()
             if self.running:
                 self._advance(self._batch())
             for job in [job for job in self.running if job.cancelled or job.sequence.ended]:

@@ -85,20 +85,13 @@ class Layer(Protocol):
         """Extend the caches without computing an output."""
 
 
-# Every layer in turn, for spans whose `cache` is a list with each layer's. It returns the last
-# layer's output, then those of the layers that were asked for.
-Stack = Callable[[mx.array, Sequence[Span], Sequence[int]], list[mx.array]]
+class Stack(Protocol):
+    """All of a model's layers. Each span's `cache` is a list from `new_caches`."""
 
+    def new_caches(self) -> Sequence[Cache]: ...
 
-def one_by_one(
-    layers: Sequence[Layer], x: mx.array, spans: Sequence[Span], taps: Sequence[int]
-) -> list[mx.array]:
-    tapped = {}
-    for index, layer in enumerate(layers):
-        x = layer(x, [Span(caches[index], rows) for caches, rows in spans])
-        if index in taps:
-            tapped[index] = x
-    return [x, *(tapped[index] for index in taps)]
+    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
+        """The last layer's output, then those of the layers in `taps`."""
 
 
 class AppendOnlyCache:

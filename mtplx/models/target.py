@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Layer, Span, Stack, one_by_one
+from mtplx.kernels.interface import Cache, Layer, Span, Stack
 from mtplx.models.caches import ModelCache
 
 
@@ -32,13 +32,31 @@ class Features(NamedTuple):
         return mx.concatenate([self.taps[index] for index in layers], axis=-1)
 
 
+class OneByOne:
+    """The plain `Stack`."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+
+    def new_caches(self) -> list[Cache]:
+        return [layer.new_cache() for layer in self._layers]
+
+    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
+        tapped = {}
+        for index, layer in enumerate(self._layers):
+            x = layer(x, [Span(caches[index], rows) for caches, rows in spans])
+            if index in taps:
+                tapped[index] = x
+        return [x, *(tapped[index] for index in taps)]
+
+
 class Target:
     def __init__(self, model: Any, layers: Sequence[Layer], stack: Stack | None = None) -> None:
         """`model` is mlx-lm's text model, and `layers` run its blocks."""
         self.model, self.layers = model, layers
-        self._stack = stack or functools.partial(one_by_one, layers)
+        self._stack = stack or OneByOne(layers)
 
-    @property
+    @functools.cached_property
     def output(self) -> Any:
         """The module that holds the output layer's weights."""
         return self.model.get("lm_head", self.model.model.embed_tokens)
@@ -49,7 +67,7 @@ class Target:
         return dtype
 
     def new_cache(self) -> ModelCache:
-        return ModelCache([layer.new_cache() for layer in self.layers])
+        return ModelCache(self._stack.new_caches())
 
     def embed(self, tokens: mx.array) -> mx.array:
         embedded: mx.array = self.model.model.embed_tokens(tokens)

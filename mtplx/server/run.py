@@ -32,15 +32,20 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(service: Service, access: Access, listener: socket.socket) -> None:
-    host, port = listener.getsockname()[:2]
+def http_server(service: Service, access: Access) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service, access),
+        loop="uvloop",  # the engine can wake it without giving up the GIL
+        http="h11",  # which limits the size of headers
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    server = uvicorn.Server(config)
+    return uvicorn.Server(config)
+
+
+def serve(service: Service, access: Access, listener: socket.socket) -> None:
+    (host, port), server = listener.getsockname()[:2], http_server(service, access)
     # uvicorn raises the signal again after draining, which would end us before the engine stops.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import math
 import os
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.qwen3_next import Qwen3NextMLP, Qwen3NextRMSNormGated
 
-from mtplx.kernels.cpu.modules import FusedLayer, PackedMatrix, run_layers
+from mtplx.kernels.cpu.modules import FusedLayer, FusedStack, PackedMatrix
 from mtplx.kernels.cpu.packing import pack_matrices
 from mtplx.kernels.cpu.training import CpuTraining
 from mtplx.kernels.interface import Layer, Projection, Stack, copy_of
@@ -108,9 +107,8 @@ class CpuBackend(StockBackend):
         return FusedLayer(self.library, block) if FusedLayer.covers(block) else None
 
     def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
-        kernels = [layer.kernel for layer in layers if isinstance(layer, FusedLayer)]
-        whole = len(kernels) == len(layers)
-        return functools.partial(run_layers, self.library, kernels) if whole else None
+        fused = [layer for layer in layers if isinstance(layer, FusedLayer)]
+        return FusedStack(self.library, fused) if len(fused) == len(layers) else None
 
     def narrow(self, output: Any, ids: mx.array) -> Projection:
         if not isinstance(output, PackedMatrix):

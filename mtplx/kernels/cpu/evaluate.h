@@ -46,7 +46,7 @@ inline void join(const Arrays& parts, mx::array& out) {
 inline void run_node(mx::array& x) {
   Arrays outputs = x.outputs();
   const Node kind = kind_of(x);
-  if (kind == Node::kOurs) static_cast<Kernel&>(x.primitive()).bind(x.inputs(), outputs)();
+  if (kind == Node::kOurs) static_cast<Kernel&>(x.primitive()).run_now(x.inputs(), outputs);
   if (kind == Node::kView) x.primitive().eval_cpu(x.inputs(), outputs);  // which only shares a buffer
   if (kind == Node::kJoin) join(x.inputs(), x);
   if (kind == Node::kAdd) {

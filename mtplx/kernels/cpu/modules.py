@@ -37,44 +37,41 @@ class PackedMatrix(nn.Module):
 
 
 class PagedCache(AppendOnlyCache):
-    """Keys and values as attention.h lays them out. The kernel appends in place."""
+    """Some layers' keys and values, as attention.h lays them out. The kernel appends in place."""
 
-    def __init__(self, page: int, page_size: int) -> None:
+    def __init__(self, page: int, page_sizes: Sequence[int]) -> None:
         super().__init__()
-        self._page, self._room = page, 0  # in positions
-        self.pages = mx.zeros((0, page_size), mx.float16)
+        self._page = page
+        self.pages = [mx.zeros((0, size), mx.float16) for size in page_sizes]
 
-    def reserve(self, rows: int) -> mx.array:
-        if self.offset + rows > self._room:
-            needed = -(-(self.offset + rows) // self._page)
-            more = needed - len(self.pages) + max(SPARE_PAGES, needed // 4)
-            self._hold(mx.pad(self.pages, [(0, more), (0, 0)]))
+    def reserve(self, rows: int) -> list[mx.array]:
+        held, needed = len(self.pages[0]), -(-(self.offset + rows) // self._page)
+        if needed > held:
+            more = needed - held + max(SPARE_PAGES, needed // 4)
+            self.pages = [mx.pad(pages, [(0, more), (0, 0)]) for pages in self.pages]
         return self.pages
 
-    def _hold(self, pages: mx.array) -> None:
-        self.pages, self._room = pages, len(pages) * self._page
-
     def arrays(self) -> list[mx.array]:
-        return [self.pages]
+        return self.pages
 
     def footprint(self) -> Footprint:
-        return Footprint(per_token=self.pages.shape[1] * self.pages.itemsize // self._page)
+        return Footprint(sum(pages.shape[1] * pages.itemsize for pages in self.pages) // self._page)
 
     def snapshot(self, start: int) -> Snapshot:
-        return Snapshot(
-            {"pages": copy_of(self.pages[start // self._page : -(-self.offset // self._page)])}, {}
-        )
+        used = slice(start // self._page, -(-self.offset // self._page))
+        return Snapshot({str(i): copy_of(pages[used]) for i, pages in enumerate(self.pages)}, {})
 
     def restore(self, runs: Sequence[Run], state: Arrays) -> None:
         """A page that two runs share is whole in the later one."""
         page, self.offset = self._page, runs[-1].stop
         ends = [run.stop // page for run in runs[:-1]] + [-(-self.offset // page)]
-        parts = [
-            run.entries["pages"][: end - run.start // page]
-            for run, end in zip(runs, ends, strict=True)
-        ]
-        spare = mx.zeros((SPARE_PAGES, self.pages.shape[1]), mx.float16)
-        self._hold(mx.concatenate([*parts, spare]))
+        for index, empty in enumerate(self.pages):
+            parts = [
+                run.entries[str(index)][: end - run.start // page]
+                for run, end in zip(runs, ends, strict=True)
+            ]
+            spare = mx.zeros((SPARE_PAGES, empty.shape[1]), mx.float16)
+            self.pages[index] = mx.concatenate([*parts, spare])
 
 
 def _matrices(block: Any) -> list[Any]:
@@ -99,8 +96,7 @@ class FusedLayer:
         attention, rope = block.self_attn, block.self_attn.rope
         norms = [block.input_layernorm, block.post_attention_layernorm]
         norms += [attention.get("q_norm"), attention.get("k_norm")]
-        self._library = library
-        self._page_size: int = library.page * 2 * attention.k_proj.matrix.outputs
+        self.page_size: int = library.page * 2 * attention.k_proj.matrix.outputs
         self.kernel = library.layer(
             [packed.matrix for packed in _matrices(block)],
             [[] if norm is None else norm.weight.tolist() for norm in norms],
@@ -109,33 +105,43 @@ class FusedLayer:
             attention.k_proj.matrix.outputs // attention.head_dim,
             block.input_layernorm.eps,
         )
+        self._alone = FusedStack(library, [self])
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._library.page, self._page_size)
+        return self._alone.new_caches()[0]
 
-    def __call__(self, x: mx.array, spans: Sequence[Span], fill_only: bool = False) -> mx.array:
-        own = [Span([cache], rows) for cache, rows in spans]
-        return run_layers(self._library, [self.kernel], x, own, (), fill_only)[0]
+    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+        return self._alone.run(x, spans)[0]
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
-        self(x, spans, fill_only=True)
+        self._alone.run(x, spans, fill_only=True)
 
 
-def run_layers(
-    library: ModuleType,
-    kernels: list[Any],
-    x: mx.array,
-    spans: Sequence[Span],
-    taps: Sequence[int],
-    fill_only: bool = False,
-) -> list[mx.array]:
-    """A `Stack` of fused layers as one primitive."""
-    pages = [cache.reserve(rows) for caches, rows in spans for cache in caches]
-    offsets, counts = [span.cache[0].offset for span in spans], [span.rows for span in spans]
-    outputs = library.run_layers(kernels, x, pages, offsets, counts, taps, fill_only)
-    written = iter(outputs[1 + len(taps) :])
-    for caches, rows in spans:
-        for cache in caches:
-            cache.pages = next(written)
+class FusedStack:
+    """Fused layers in a row as one primitive with one cache, which spares Python a loop."""
+
+    def __init__(self, library: ModuleType, layers: Sequence[FusedLayer]) -> None:
+        self._library, self._kernels = library, [layer.kernel for layer in layers]
+        self._page_sizes = [layer.page_size for layer in layers]
+
+    def new_caches(self) -> list[PagedCache]:
+        return [PagedCache(self._library.page, self._page_sizes)]
+
+    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
+        return self.run(x, [Span(cache, rows) for (cache,), rows in spans], taps)
+
+    def run(
+        self, x: mx.array, spans: Sequence[Span], taps: Sequence[int] = (), fill_only: bool = False
+    ) -> list[mx.array]:
+        pages, offsets, counts = [], [], []
+        for cache, rows in spans:
+            pages += cache.reserve(rows)
+            offsets.append(cache.offset)
+            counts.append(rows)
+        outputs: list[mx.array] = self._library.run_layers(
+            self._kernels, x, pages, offsets, counts, taps, fill_only
+        )
+        for cache, rows in reversed(spans):
+            outputs, cache.pages = outputs[: -len(cache.pages)], outputs[-len(cache.pages) :]
             cache.offset += rows
-    return list(outputs[: 1 + len(taps)])
+        return outputs

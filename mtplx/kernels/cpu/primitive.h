@@ -40,45 +40,60 @@ class Kernel : public mx::Primitive {
   Kernel(const char* name, Body body, size_t in_place)
       : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)), in_place_(in_place) {}
 
-  // Gives the outputs their buffers, and returns the work that fills them.
-  auto bind(const Arrays& inputs, Arrays& outputs) {
-    Buffers in, out;
-    std::vector<std::shared_ptr<mx::array::Data>> alive;
-    for (size_t i = 0; i < outputs.size(); i++) {
-      size_t from_end = outputs.size() - i;
-      if (from_end <= in_place_) outputs[i].copy_shared_buffer(inputs[inputs.size() - from_end]);
-      else outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
-      out.pointers.push_back(outputs[i].data<void>());
-      alive.push_back(outputs[i].data_shared_ptr());
-    }
-    for (const mx::array& input : inputs) {
-      in.pointers.push_back(const_cast<void*>(input.data<void>()));
-      alive.push_back(input.data_shared_ptr());
-    }
-    return [name = name_, body = body_, in = std::move(in), out = std::move(out), alive = std::move(alive)] {
-      const auto started = std::chrono::steady_clock::now();
-      body(in, out);
-      std::lock_guard lock(clock_mutex_);
-      spent_[name] += std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
-    };
+  // For inputs that are ready.
+  void run_now(const Arrays& inputs, Arrays& outputs) {
+    const auto [in, out] = bind(inputs, outputs);
+    timed(name_, body_, in, out);
   }
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
-    mx::cpu::get_command_encoder(stream()).dispatch(bind(inputs, outputs));
+    auto buffers = bind(inputs, outputs);
+    std::vector<std::shared_ptr<mx::array::Data>> alive;
+    for (const mx::array& x : inputs) alive.push_back(x.data_shared_ptr());
+    for (const mx::array& x : outputs) alive.push_back(x.data_shared_ptr());
+    mx::cpu::get_command_encoder(stream()).dispatch(
+        [name = name_, body = body_, buffers = std::move(buffers), alive = std::move(alive)] {
+          timed(name, body, buffers.first, buffers.second);
+        });
   }
 
   // The time that each kind of kernel has taken so far.
   static std::map<std::string, double> seconds() {
     std::lock_guard lock(clock_mutex_);
-    return spent_;
+    std::map<std::string, double> named;
+    for (const auto& [name, spent] : spent_) named[name] += spent;
+    return named;
   }
 
   void eval_gpu(const Arrays&, Arrays&) override { throw std::runtime_error("mtplx's CPU kernels need the CPU"); }
   const char* name() const override { return name_; }
 
  private:
-  static inline std::mutex clock_mutex_;
-  static inline std::map<std::string, double> spent_;
+  // Gives the outputs their memory.
+  std::pair<Buffers, Buffers> bind(const Arrays& inputs, Arrays& outputs) const {
+    Buffers in, out;
+    in.pointers.reserve(inputs.size()), out.pointers.reserve(outputs.size());
+    for (const mx::array& input : inputs) in.pointers.push_back(const_cast<void*>(input.data<void>()));
+    for (size_t i = 0; i < outputs.size(); i++) {
+      size_t from_end = outputs.size() - i;
+      if (from_end <= in_place_) outputs[i].copy_shared_buffer(inputs[inputs.size() - from_end]);
+      else outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
+      out.pointers.push_back(outputs[i].data<void>());
+    }
+    return {std::move(in), std::move(out)};
+  }
+
+  static void timed(const char* name, const Body& body, const Buffers& in, const Buffers& out) {
+    const auto started = std::chrono::steady_clock::now();
+    body(in, out);
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - started;
+    std::lock_guard lock(clock_mutex_);
+    spent_[name] += taken.count();
+  }
+
+  // Never destroyed, since MLX's thread may still be at work when the process ends.
+  static inline auto& clock_mutex_ = *new std::mutex;
+  static inline auto& spent_ = *new std::map<const char*, double>;
   const char* name_;
   Body body_;
   size_t in_place_;
