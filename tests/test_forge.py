@@ -121,6 +121,20 @@ def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeyp
     assert shares[0] > max(0.4, 3 * shares[1])
 
 
+def test_more_minutes_add_answers_and_go_on_from_the_trained_head(
+    cli, trunk, forged, tmp_path, monkeypatch
+):
+    tick(monkeypatch)
+    monkeypatch.setattr(job, "regress", None)
+    out, before = shutil.copytree(forged[0], tmp_path / "pack"), forged[1]
+    (file := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    paths = "--model", trunk, "--out", out, "--prompts", file
+    card = json.loads(cli("forge", *paths, "--minutes", 0.45, "--force", "--json").stdout)
+    assert card["tokens"] > 1.2 * before.tokens
+    assert card["passes"] * card["tokens"] > 1.2 * before.passes * before.tokens
+    assert 0.4 < card["minutes"] <= 0.45
+
+
 def test_the_cards_rounds_are_the_engines(forged):
     """So the chains, taps, copy levels and vocabulary of training are those of drafting."""
     out, card = forged

@@ -51,8 +51,8 @@ def forge(
     made_from = checkpoint.revision, plan.located.quantization, [prompt.content for prompt in own]
     with claim(out, hashlib.sha256(repr(made_from).encode()).hexdigest(), started) as work:
         job = Job(Model(plan), work, 60 * minutes, report)
-        if work.trained_from is None:
-            job.answer(_prompts(job.model, own))
+        if end := work.answer_until(ANSWER_SHARE * 60 * minutes):
+            job.answer(_prompts(job.model, own), end)
         card = job.train_and_write(out, "your prompts" if own else "built-in prompts")
         if not keep_work:
             shutil.rmtree(work.folder)
@@ -90,10 +90,9 @@ class Job:
         left = max(0, self._seconds - self._work.spent) / 60
         self._report(f"{what}; {left:.1f} minutes left", min(1, self._work.spent / self._seconds))
 
-    def answer(self, source: Prompts) -> None:
+    def answer(self, source: Prompts, end: float) -> None:
         """Goes over its time only while there is too little to train and test on."""
-        work, end = self._work, ANSWER_SHARE * self._seconds
-        done = list(stored_in(work.folder))
+        work, done = self._work, list(stored_in(self._work.folder))
         answerer = Answerer(self.model, source, done)
         width = self.model.loaded.target.model.args.hidden_size
         data = max(0, end - work.spent) * answerer.tok_s * answerer.token_bytes
@@ -146,13 +145,13 @@ class Job:
 
     def _train(self, trainer: Trainer, examples: list[Stored], held_out_rows: int) -> None:
         work, end = self._work, (1 - SPARE_SHARE) * self._seconds
-        if (began := work.trained_from) is None:
+        if work.checkpoint.exists():
+            trainer.restore(mx.load(str(work.checkpoint)))  # type: ignore[arg-type]
+        else:
             self._say("Fitting the head's first guess")
             seconds = min(MOST_REGRESSION_SECONDS, REGRESSION_SHARE * (end - work.spent))
             regress(trainer.head, self.model.loaded, examples, seconds)
-            began = work.spent
-        else:
-            trainer.restore(mx.load(str(work.checkpoint)))  # type: ignore[arg-type]
+        began = work.trained_from or work.spent
         saved, agreements, reserve, row_seconds = work.spent, [], 0.0, math.inf
         while (now := work.spent) < end - reserve:
             rows = trainer.rows

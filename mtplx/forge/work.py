@@ -38,6 +38,7 @@ class Work:
             "identity": identity,
             "seconds": 0.0,
             "trained_from": None,
+            "trained_before": 0.0,
         }
         self._state = read_json(self._file) if self._file.exists() else fresh
         if self._state.keys() != fresh.keys() or self._state["format"] != WORK_FORMAT:
@@ -57,9 +58,20 @@ class Work:
 
     @property
     def trained_from(self) -> float | None:
-        """When training began, if there is a checkpoint of it."""
+        """When the current spell of training began, if there is a checkpoint of it."""
         began: float | None = self._state["trained_from"]
         return began if self.checkpoint.exists() else None
+
+    def answer_until(self, seconds: float) -> float | None:
+        """When it will have spent `seconds` on answers, or None if it has and is training. A larger
+        budget than before ends a spell of training, and the next goes on from its checkpoint."""
+        began, trained = self.trained_from, float(self._state["trained_before"])
+        if began is not None:
+            if began >= trained + seconds:
+                return None
+            trained += self.spent - began
+            self.note(trained_from=None, trained_before=trained)
+        return trained + seconds
 
     def note(self, **changes: Any) -> None:
         self._state |= {"seconds": self.spent, **changes}
