@@ -9,9 +9,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mtplx.kernels.gate import Gate
 from mtplx.kernels.interface import Span
 from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.kernels.metal.gate import Gate
 from mtplx.kernels.sampling import Draw
 from mtplx.kernels.stock import StockBackend
 from mtplx.model import Plan
@@ -23,22 +23,20 @@ VIEWS = {"Broadcast", "ExpandDims", "Reshape", "Slice", "Split", "Squeeze", "Tra
 
 class Trusting(Gate):
     def run(self, name: str, case: Any, kernel: Any, reference: Any, *arguments: Any) -> Any:
-        return (reference if name == "compile" else kernel)(*arguments)
+        return (kernel if name != "compile" and self.is_on(name) else reference)(*arguments)
 
 
 def count(located: loader.Located, backend: StockBackend) -> Counter[str]:
+    backend.gate = Trusting()
     model = loader.load(located, backend)
     head, width = model.head, located.checkpoint.text_config["hidden_size"]
     assert head, "this model has no head"
     cache, nodes = head.new_cache(model.target.new_cache()), Counter[str]()
     inputs = mx.array([0]), mx.zeros((1, width), model.target.dtype)
-    if isinstance(backend, MetalBackend):
-        backend.gate.unused = set(backend.kernels)
+    backend.gate.unused = set(backend.kernels)
     head.fill(*inputs, [Span(cache, 1)])
     mx.eval(cache.arrays())
-    if isinstance(backend, MetalBackend):
-        backend.gate.__class__ = Trusting
-        backend.gate.unused = set()
+    backend.gate.unused = set()
 
     def step(token: mx.array, state: mx.array) -> Any:
         logits = head.step(token, state, [Span(cache, 1)]).logits

@@ -32,7 +32,7 @@ from mtplx.tuning.statistics import median
 from mtplx.types import Options, Sampling
 
 OURS, THEIRS = "mtplx plain", "llama.cpp plain"
-# Its default. On a CPU that reads short prompts faster but decodes slower, so the others go without.
+# Its default. On a CPU it reads prompts faster but decodes slower, so the others go without.
 FLASH = "llama.cpp flash attention"
 NGRAM = "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 16
 WORKLOADS = {
@@ -199,9 +199,8 @@ def main() -> None:
             "quality": lambda: divergences(race.model, race.urls[THEIRS]),
             "start": race.start,
         }
-        print(
-            f"{race.model.plan.machine}, {thread_count()} threads. Speedups are over {THEIRS}, at its best."
-        )
+        print(f"{race.model.plan.machine}, {thread_count()} threads.")
+        print("Speedups are over the faster form of llama.cpp's plain decoding.")
         for name in arguments.parts:
             rows += (fresh := list(parts[name]()))
             print()

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import mtplx
 from mtplx.bench.harnesses import HARNESSES
 from mtplx.config import read_config
 from tests import tiny
@@ -119,6 +120,19 @@ def test_tune_stores_what_it_prints(cli, config, checkpoint):
     assert ("--retune" in again.stderr, again.stdout.splitlines()[-1]) == (True, printed)
     reply = json.loads(cli("run", "x", "--model", checkpoint(), "--max-tokens", 2, "--json").stdout)
     assert reply["stats"]["depth"] == profile.depth
+
+
+def test_a_trimmed_vocabulary_that_wins_its_race_is_stored_and_used(
+    cli, config, checkpoint, monkeypatch
+):
+    def trimmed(race):
+        return next(setting for setting in race.laps[0] if setting.draft_vocab)
+
+    monkeypatch.setattr("mtplx.tuning.tuner.DRAFT_VOCABULARY", 32)
+    monkeypatch.setattr("mtplx.tuning.race.Race.winner", trimmed)
+    printed = cli("tune", "--model", checkpoint(), "--budget", 1, "--depths", 1).stdout
+    assert "from the first 32 tokens" in printed
+    assert mtplx.load(checkpoint()).options().speculation.draft_vocab == 32
 
 
 def test_an_interrupted_tune_stores_nothing(cli, config, checkpoint, monkeypatch):

@@ -10,9 +10,9 @@ import pytest
 from mlx_lm.models.qwen3_5 import GatedDeltaNet, TextModelArgs
 
 import mtplx
+from mtplx.kernels.gate import difference
 from mtplx.kernels.metal import delta, head_input, launch, matmul, sample
 from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.kernels.metal.gate import difference
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.sampling import Draw, noise_key
 from mtplx.kernels.stock import StockBackend

@@ -4,8 +4,10 @@ import logging
 import queue
 import random
 import stat
+import threading
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 import mtplx
@@ -204,6 +206,16 @@ def test_replies_flow_while_a_long_prompt_is_read_and_a_cancel_keeps_its_progres
     scheduler.stop()
     assert progress[:8] == [0, 16, 32, 48, 64, 80, 96, 0]
     assert ask(model, prompt) == 96
+
+
+def test_the_engines_thread_leaves_nothing_to_free_after_it_is_joined(llama, monkeypatch):
+    """MLX would take the GIL for that, which aborts a process that is ending."""
+    clearing, clear = [], mx.clear_streams
+    monkeypatch.setattr(
+        mx, "clear_streams", lambda: clearing.append(threading.current_thread().name) or clear()
+    )
+    Scheduler(llama.new_engine(), llama.budget, 1, 0).stop()
+    assert clearing == ["engine"]
 
 
 def test_the_budget_sets_the_context_window(llama):

@@ -291,7 +291,7 @@ def test_a_long_prompt_gets_the_error_that_makes_each_client_compact(gpt, claude
         ("{", "not valid JSON"),
         ("[]", "JSON object"),
         ('{"a":' * 70 + "1" + "}" * 70, "nests deeper"),
-        ("[" * 10**6, "nests deeper"),
+        ("[" * 10**5, "nests deeper"),
         ({}, "messages: Field required"),
         ({"messages": [{"role": "ghost", "content": "x"}]}, "messages.0.role"),
         ({"messages": [user("\ud800")]}, "Unicode"),

@@ -14,7 +14,7 @@ import numpy as np
 
 from mtplx import settings
 from mtplx import values as v
-from mtplx.kernels.interface import to_numpy
+from mtplx.kernels.interface import release_thread, to_numpy
 from mtplx.types import ClusterError
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,7 @@ class Link:
                 if time.monotonic() - self._last >= BEAT:
                     with self.exchange():
                         self.broadcast(message()) if self._open else None
+            release_thread()
 
         self._open = True
         self._beating = threading.Thread(target=beat, name="heartbeat", daemon=True)

@@ -10,7 +10,7 @@ from mtplx.engine.policy import Limit, Outcome, Policy
 from mtplx.engine.prefix_cache import PrefixCache
 from mtplx.engine.sequence import NO_CACHE, Sequence, Verdict
 from mtplx.engine.verify import verify
-from mtplx.kernels.interface import to_list
+from mtplx.kernels.interface import release_thread, to_list
 from mtplx.models.caches import ModelCache
 from mtplx.models.loader import Loaded
 from mtplx.stats import Piece, Result
@@ -113,6 +113,12 @@ class Engine:
             if piece.tokens:
                 yield piece
         self.remember(sequence)
+
+    def leave_thread(self) -> None:
+        """The last call on a thread that has driven the engine."""
+        if self.prefixes and self.prefixes.disk:
+            self.prefixes.disk.close()
+        release_thread()
 
     def generate(self, prompt: list[int], options: Options) -> Result:
         *_, last = self.stream(self.start(prompt, options))

@@ -107,8 +107,7 @@ class Scheduler:
                 self._advance(self._batch())
             for job in [job for job in self.running if job.cancelled or job.sequence.ended]:
                 self._release(job)
-        if self._engine.prefixes and self._engine.prefixes.disk:
-            self._engine.prefixes.disk.close()
+        self._engine.leave_thread()
 
     def _await_jobs(self) -> bool:
         """False when it is time to stop."""

@@ -21,6 +21,13 @@ def to_numpy(array: mx.array) -> Any:
     return np.array(array)
 
 
+def release_thread() -> None:
+    """Left alone, MLX frees a thread's compiled functions after `join` has returned. That takes
+    the GIL, which aborts the process if it is ending by then."""
+    mx.synchronize()
+    mx.clear_streams()
+
+
 class Cache(Protocol):
     """One layer's memory of one sequence."""
 

@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import copies, sampling
+from mtplx.kernels.gate import Gate
 from mtplx.kernels.interface import Layer, Projection, Stack
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.training import Training
@@ -26,11 +27,13 @@ def bits_for(path: str, bits: int) -> int:
 
 class StockBackend:
     exact = False  # whether a row's logits are the same, bit for bit, in a pass of any size
+    kernels: tuple[str, ...] = ()  # those that must pass the gate, and that the tuner races
 
     def __init__(self) -> None:
         self.on_gpu = mx.default_device() == mx.gpu
         self.name = "metal" if self.on_gpu and mx.metal.is_available() else "mlx"
         self.description = self.name  # all that decides its speed
+        self.gate = Gate()
 
     def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         """Read a module's weights into memory, quantizing those that are still floats. With a

@@ -77,28 +77,29 @@ def fetch_head(name: str, trunk: Config) -> Path:
         path = hub.try_to_load_from_cache(name, file)
         return Path(path) if isinstance(path, str) else None
 
-    def shards() -> list[str]:
+    def head_shards() -> list[str]:
         config, index = cached("config.json"), cached(INDEX)
-        if not (config and index and same_size(read_json(config), trunk)):
+        if not (config and index and same_size(own := read_json(config), trunk)):
             return []
         places = read_index(index)
-        return sorted({places[tensor] for tensor in head_names(places, read_json(config))})
+        return sorted({places[tensor] for tensor in head_names(places, own)})
 
     if find_local(name) or not is_hub_id(name):
         return fetch(name)
     with _explained(name), contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
-        if not (shards() and all(map(cached, shards()))):
+        if not ((shards := head_shards()) and all(map(cached, shards))):
             hub.HfApi().model_info(name)
             sizes = _sizes(name)
             for file in {"config.json", INDEX} & sizes.keys():
                 hub.hf_hub_download(name, file)
-            needed = sum(sizes.get(file, 0) for file in shards() if not cached(file))
+            shards = head_shards()
+            needed = sum(sizes.get(file, 0) for file in shards if not cached(file))
             _check_disk(name, needed)
             if needed:
                 log.info("Downloading the head of %s: %.2f GB", name, needed / 1e9)
-            for file in shards():
+            for file in shards:
                 hub.hf_hub_download(name, file)
-        if shards() and (index := cached(INDEX)):
+        if shards and (index := cached(INDEX)):
             return index.parent
     return fetch(name)  # a head alone, a whole model, or the reason that neither can be had
 

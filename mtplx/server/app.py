@@ -131,8 +131,7 @@ async def _generate(service: Service, exchange: Exchange, request: Request) -> R
 
 
 async def _count(service: Service, exchange: Exchange, request: Request) -> Response:
-    tokens, _ = await asyncio.to_thread(service.encode, exchange, refuse_early=False)
-    return _json({"input_tokens": len(tokens)})
+    return _json({"input_tokens": await asyncio.to_thread(service.count, exchange)})
 
 
 def _add_information(app: FastAPI, service: Service) -> None:

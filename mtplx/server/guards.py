@@ -16,6 +16,7 @@ from mtplx.types import OptionError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 64
+MAX_MARKS = 2**19  # they bound the number of values, each of which costs far more than its bytes
 LOCAL_NAMES = ("localhost", "host.docker.internal")
 OPEN_PATHS = ("/", "/health")
 
@@ -96,6 +97,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(data: bytes) -> Json:
+    if sum(map(data.count, b",[{")) > MAX_MARKS:
+        raise Refusal(413, f"The body is over the limit of {MAX_MARKS} commas and brackets.")
     too_deep = OptionError(f"The body nests deeper than the limit of {MAX_NESTING}.")
     try:
         body = json.loads(data)

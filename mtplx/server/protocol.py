@@ -65,7 +65,7 @@ def validated(shape: type[Body], value: Any, where: str = "") -> Body:
     try:
         return shape.model_validate(value)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_context=False, include_input=False)[0]
         path = ".".join(filter(None, [where, *map(str, first["loc"])]))
         raise OptionError(f"{path}: {first['msg']}.") from None
 

@@ -54,13 +54,20 @@ class Service:
         if model.plan.link:
             model.plan.link.on_failure.append(self.scheduler.abandon)
 
-    def encode(self, exchange: Exchange, refuse_early: bool = True) -> tuple[list[int], Rendered]:
-        prompt, window = exchange.prompt, self.model.engine.context_window * refuse_early
+    def encode(self, exchange: Exchange) -> tuple[list[int], Rendered]:
+        prompt, window = exchange.prompt, self.model.engine.context_window
         if isinstance(prompt, Conversation):
             rendered = render(prompt, self.tokenizer)
             return self.tokenizer.encode(rendered.text, False, window), rendered
         tokens = self.tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt
         return tokens, Rendered("", "", None)
+
+    def count(self, exchange: Exchange) -> int:
+        """A prompt that is many times too long gets an estimate."""
+        try:
+            return len(self.encode(exchange)[0])
+        except ContextError as error:
+            return error.tokens
 
     def prepare(self, exchange: Exchange) -> Prepared:
         """Everything that can refuse a request. It runs off the event loop."""

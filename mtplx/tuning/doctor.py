@@ -6,7 +6,6 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from mtplx.engine.engine import Engine
-from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
 from mtplx.models.families import family_for
 from mtplx.models.head import norm_encoding
@@ -53,7 +52,6 @@ def examine(model: Model) -> list[Check]:
 def examine_kernels(model: Model) -> list[Check]:
     """Put every kernel through the gate, and compare logits across depths bit for bit."""
     backend, checks = model.loaded.backend, []
-    unused = set(backend.gate.unused) if isinstance(backend, MetalBackend) else set()
     depths = range(model.located.depth_max + 1) if model.located.head_kind else [0]
     prompt = model.encode(TUNING_PROMPTS[0].content)
 
@@ -67,9 +65,9 @@ def examine_kernels(model: Model) -> list[Check]:
             for d in depths
         ]
 
-    if isinstance(backend, MetalBackend):
+    if backend.kernels:
         gate = backend.gate
-        gate.unused = set()
+        unused, gate.unused = gate.unused, set()
         replies(0.7)
         gate.unused = unused
         for name in backend.kernels:

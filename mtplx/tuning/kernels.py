@@ -7,7 +7,6 @@ from statistics import median
 import mlx.core as mx
 
 from mtplx.engine.engine import Engine
-from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.types import Options
 
 WARM_PAIRS, LEAST_PAIRS, MOST_PAIRS = 3, 5, 30
@@ -25,7 +24,7 @@ def race_kernels(
 ) -> dict[str, float]:
     """Each surviving kernel's speedup of a round. The losers are left turned off."""
     backend, speedups = engine.model.backend, {}
-    if not isinstance(backend, MetalBackend):
+    if not backend.kernels:
         return {}
     gate, sequence = backend.gate, engine.start(prompt, options)
     gate.unused.clear()

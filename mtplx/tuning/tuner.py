@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mtplx.config import Profile
-from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.model import Model
 from mtplx.models.head import LayerHead
 from mtplx.tuning import statistics
@@ -88,7 +87,6 @@ class Tuner:
             }
         # The table has one row for each depth, and the winner's is among them.
         by_depth = [best if setting.depth == best.depth else setting for setting in by_depth]
-        backend = self._model.loaded.backend
         deep_pays = deep is not None and statistics.speedup(laps, deep, best).value > 1
         profile = Profile(
             setup=self._model.setup,
@@ -97,9 +95,7 @@ class Tuner:
             sampling=best.sampling,
             gated_depth=deep.depth if deep and deep_pays else 0,
             draft_vocab=best.draft_vocab,
-            slower_kernels=tuple(sorted(backend.gate.unused))
-            if isinstance(backend, MetalBackend)
-            else (),
+            slower_kernels=tuple(sorted(self._model.loaded.backend.gate.unused)),
             speedup=round(rows[best]["speedup"], 3),
             cost_shares=tables[0].shares(),
             tuned_at=datetime.date.today().isoformat(),
@@ -125,7 +121,7 @@ class Tuner:
 
     def _race_kernels(self, depth: int) -> dict[str, float]:
         model, self._stage = self._model, "Racing the kernels"
-        if isinstance(model.loaded.backend, MetalBackend):
+        if model.loaded.backend.kernels:
             self._spent()
         options = replace(
             self._options,

@@ -8,8 +8,8 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from mtplx.kernels import sampling
+from mtplx.kernels.gate import Form, Gate
 from mtplx.kernels.metal import delta, head_input, matmul, sample
-from mtplx.kernels.metal.gate import Form, Gate
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.stock import StockBackend
 
@@ -56,7 +56,6 @@ class MetalBackend(StockBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.gate = Gate()
         self.description = f"{self.name} with kernels"
         self._noise = self.compiled(lambda *arrays: [sampling.gumbel(*arrays)])
 
