@@ -27,10 +27,10 @@ static void check_matmul(int bits, int rows) {
   matrix.quantize(noise(outputs * inputs).data());
   std::vector<float> x = noise(rows * inputs), all(rows * outputs), alone(outputs), weights(inputs);
   Activations activations;
-  activations.set(x.data(), rows, inputs);
+  activations.set(x.data(), rows, matrix);
   matmul(matrix, activations, all.data());
   for (int row = 0; row < rows; row++) {
-    activations.set(&x[row * inputs], 1, inputs);
+    activations.set(&x[row * inputs], 1, matrix);
     matmul(matrix, activations, alone.data());
     for (int output = 0; output < outputs; output++) {
       matrix.dequantize(output, weights.data());

@@ -68,15 +68,38 @@ def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
     assert mx.array_equal(matrix.gather([outputs - 1, 0]).multiply(x), ours[:, [outputs - 1, 0]])
 
 
-@pytest.mark.parametrize(("bits", "share"), [(4, 0.9), (8, 1.02)])
-def test_quantizing_errs_no_more_than_rounding_between_the_extremes(backend, bits, share):
+def test_8_bits_err_no_more_than_rounding_between_the_extremes(backend):
     weight = mx.random.normal((400, 128), key=mx.random.key(0))
     weight[3], weight[4] = 0, 0.25
-    ours = packed(backend, weight, bits, 64).lookup(mx.arange(400))
+    ours = packed(backend, weight, 8, 64).lookup(mx.arange(400))
     groups = weight.reshape(-1, 64)
-    step = (groups.max(1) - groups.min(1)) / (2**bits - 1)
-    assert mx.square(ours - weight).mean() <= share * mx.square(step).mean() / 12
+    step = (groups.max(1) - groups.min(1)) / 255
+    assert mx.square(ours - weight).mean() <= 1.02 * mx.square(step).mean() / 12
     assert mx.array_equal(ours[3:5], weight[3:5])
+
+
+def test_4_bits_serve_small_and_large_inputs_alike_and_keep_zero(backend):
+    random = np.random.RandomState(0)
+    sizes, kept = random.choice([0.1, 1, 5], 128), random.rand(400, 128) < 0.9
+    weight = mx.array(random.randn(400, 128) * sizes * kept, mx.float32)
+    weight[3] = 0
+    matrix, x = packed(backend, weight, 4, 64), mx.array(random.randn(3, 128), mx.float32)
+    ours = matrix.lookup(mx.arange(400))
+    errors = np.array(ours - weight) / sizes
+    assert errors.std(0).max() < 0.11 and np.abs(errors[~kept]).max() < 0.005
+    assert close(matrix.multiply(x), x @ ours.T, MATMUL_TOLERANCE)
+    assert mx.array_equal(matrix.gather([7]).multiply(x), matrix.multiply(x)[:, 7:8])
+
+
+def test_a_fused_layer_gives_each_4_bit_matrix_its_own_gains(backend):
+    size = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    args = stock_llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1, rms_norm_eps=1)
+    mx.random.seed(0)
+    block = stock_llama.TransformerBlock(args)
+    block.apply(lambda w: w * mx.random.uniform(0.2, 3, w.shape[-1:]))
+    backend.prepare(block, 4)
+    x, layers = mx.random.normal((9, 64)), (backend.fuse(block), AttentionLayer(block))
+    assert close(*(layer(x, [Span(layer.new_cache(), 9)]) for layer in layers), LAYER_TOLERANCE)
 
 
 def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_path, monkeypatch):

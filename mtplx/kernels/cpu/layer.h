@@ -42,13 +42,13 @@ struct Layer : Shared<Layer> {
     for (const Segment& segment : segments) {
       for (int i = 0; i < segment.rows; i++) s.places.push_back({segment.cache, segment.offset + i});
     }
-    normalise(x, attention_gain, s);
+    normalise(x, attention_gain, {key.get(), value.get(), query.get()}, s);
     project(s, out != nullptr);
     for_rows(s.rows(), [&](int row) { position(row, s, out != nullptr); });
     if (!out) return;
     mix(segments, s);
     matmul(*output, s.input, out, x);
-    normalise(out, mlp_gain, s);
+    normalise(out, mlp_gain, {gate.get(), up.get()}, s);
     expand(s);
     matmul(*down, s.input, out, out);
   }
@@ -56,7 +56,9 @@ struct Layer : Shared<Layer> {
  private:
   struct Scratch {
     std::vector<std::pair<Half*, int>> places;  // each row's cache and position
-    Activations input;
+    Activations input;                          // for the next matrix, or those that share it
+    Activations own[3];                         // for each of those that has gains
+    const Activations& input_of(const Matrix& m, int which) const { return m.gains() ? own[which] : input; }
     std::vector<float> projected;  // [rows, keys + values + queries]
     std::vector<float> wide;       // [rows, whatever the next matmul reads]
     int rows() const { return places.size(); }
@@ -73,12 +75,18 @@ struct Layer : Shared<Layer> {
     return &s.projected[row * projected_width() + 2 * key->outputs + head * (query->outputs / heads)];
   }
 
-  void normalise(const float* x, const std::vector<float>& gain, Scratch& s) const {
+  void normalise(const float* x, const std::vector<float>& gain, std::initializer_list<const Matrix*> readers,
+                 Scratch& s) const {
     float* normed = s.reserve(s.wide, width());
     s.input.resize(s.rows(), width());
+    for (Activations& own : s.own) own.resize(s.rows(), width());
     for_rows(s.rows(), [&](size_t row) {
       rms_norm(x + row * width(), gain, eps, normed + row * width());
-      s.input.set_row(row, normed + row * width());
+      s.input.set_row(row, normed + row * width(), nullptr);
+      for (int which = 0; const Matrix* m : readers) {
+        if (m->gains()) s.own[which].set_row(row, normed + row * width(), m->gains());
+        which++;
+      }
     });
   }
 
@@ -88,8 +96,8 @@ struct Layer : Shared<Layer> {
     for_panels(2 * kv_panels + (with_queries ? query->panels() : 0), s.rows(), [&](int panel, int row, int count) {
       const int which = std::min(panel / kv_panels, 2);
       PanelResult result;
-      multiply_panel(which == 0 ? *key : which == 1 ? *value : *query, panel - which * kv_panels, s.input, row,
-                     count, result);
+      const Matrix& m = which == 0 ? *key : which == 1 ? *value : *query;
+      multiply_panel(m, panel - which * kv_panels, s.input_of(m, which), row, count, result);
       for (int r = 0; r < count; r++) {
         std::memcpy(projected + (row + r) * projected_width() + panel * kPanel, result[r], sizeof result[r]);
       }
@@ -163,7 +171,7 @@ struct Layer : Shared<Layer> {
         }
       }
     });
-    s.input.set(mixed, s.rows(), heads * dim);
+    s.input.set(mixed, s.rows(), *output);
   }
 
   // silu(gate) * up, left in s.input for the down projection.
@@ -171,8 +179,8 @@ struct Layer : Shared<Layer> {
     float* hidden = s.reserve(s.wide, up->outputs);
     for_panels(up->panels(), s.rows(), [&](int panel, int row, int count) {
       PanelResult gates, ups;
-      multiply_panel(*gate, panel, s.input, row, count, gates);
-      multiply_panel(*up, panel, s.input, row, count, ups);
+      multiply_panel(*gate, panel, s.input_of(*gate, 0), row, count, gates);
+      multiply_panel(*up, panel, s.input_of(*up, 1), row, count, ups);
       for (int r = 0; r < count; r++) {
         for (int side : {0, 1}) {
           store(hidden + size_t(row + r) * up->outputs + panel * kPanel + side * kLanes,
@@ -180,7 +188,7 @@ struct Layer : Shared<Layer> {
         }
       }
     });
-    s.input.set(hidden, s.rows(), up->outputs);
+    s.input.set(hidden, s.rows(), *down);
   }
 };
 

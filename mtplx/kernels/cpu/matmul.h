@@ -26,10 +26,12 @@ class Activations {
     scales.resize(rows);
   }
 
-  void set_row(int row, const float* x) {
+  // For the matrix that has these `gains`, or for any that has none.
+  void set_row(int row, const float* x, const float* gains) {
     using Shorts = int16_t __attribute__((vector_size(16)));
+    auto at = [&](int i) { return gains ? load<Floats>(x + i) * load<Floats>(gains + i) : load<Floats>(x + i); };
     Floats peaks{};
-    for (int i = 0; i < width; i += kLanes) peaks = max(peaks, max(load<Floats>(x + i), -load<Floats>(x + i)));
+    for (int i = 0; i < width; i += kLanes) peaks = max(peaks, max(at(i), -at(i)));
     float peak = std::max(max_lanes(peaks), 1e-30f), inverse = 32767 / peak;
     scales[row] = peak / 32767 / kScaleLift;
     uint32_t* running = &sums[row * sums_width()];
@@ -37,7 +39,7 @@ class Activations {
     for (int block = 0; block < width; block += kBlock, running++) {
       Floats sum{};
       for (int i = block; i < block + kBlock; i += kLanes) {
-        Floats shifted = load<Floats>(x + i) * inverse + kRounder;
+        Floats shifted = at(i) * inverse + kRounder;
         Shorts rounded = __builtin_convertvector(Ints(shifted), Shorts);
         std::memcpy(&codes[size_t(row) * width + i], &rounded, sizeof rounded);
         sum += shifted - kRounder;
@@ -46,9 +48,9 @@ class Activations {
     }
   }
 
-  void set(const float* x, int new_rows, int new_width) {
-    resize(new_rows, new_width);
-    for_rows(rows, [&](int row) { set_row(row, x + size_t(row) * width); });
+  void set(const float* x, int new_rows, const Matrix& m) {
+    resize(new_rows, m.inputs);
+    for_rows(rows, [&](int row) { set_row(row, x + size_t(row) * width, m.gains()); });
   }
 };
 

@@ -3,12 +3,14 @@
 // A panel holds 16 outputs, one group of inputs after another. A group is 16 scales and 16 biases
 // (Half), then vectors of 16 words. Word 2c + p of a vector serves outputs c and c + 8 at the
 // p-th input of a pair: as two bytes at 8 bits, or as four nibbles for two pairs at 4 bits.
+// A 4-bit matrix ends with a gain for each input, by which its weights are multiplied too.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <memory>
 #include <new>
+#include <numeric>
 #include <stdexcept>
 #include <vector>
 
@@ -69,11 +71,13 @@ class Matrix : public Shared<Matrix> {
   int groups() const { return inputs / group_size; }
   size_t group_bytes() const { return kGroupHeader + kPanel * group_size * bits / 8; }
   size_t panel_bytes() const { return groups() * group_bytes(); }
-  size_t bytes() const { return panels() * panel_bytes(); }
+  size_t bytes() const { return panels() * panel_bytes() + (bits == 4) * inputs * sizeof(float); }
   const uint8_t* panel(int index) const { return memory_.get() + index * panel_bytes(); }
+  float* gains() const { return bits == 4 ? reinterpret_cast<float*>(memory_.get() + panels() * panel_bytes()) : nullptr; }
 
   // From MLX's layout: codes [outputs, inputs] packed from the low bits up; the rest [outputs, groups].
   void repack(const uint8_t* codes, const float* scales, const float* biases) {
+    if (gains()) std::fill_n(gains(), inputs, 1.f);
     fill([&](int output, int group, uint8_t* out) {
       size_t at = size_t(output) * groups() + group;
       const uint8_t* from = codes + at * group_size * bits / 8;
@@ -85,15 +89,27 @@ class Matrix : public Shared<Matrix> {
   // From floats [outputs, inputs]. Codes are chosen after the scale is rounded, not before.
   void quantize(const float* weights) {
     const float top = (1 << bits) - 1;
+    if (gains()) balance(weights);
     fill([&](int output, int group, uint8_t* out) {
       const float* w = weights + size_t(output) * inputs + group * group_size;
+      float balanced[kLargestGroup];
+      if (const float* gain = gains()) {
+        for (int i = 0; i < group_size; i++) balanced[i] = w[i] / gain[group * group_size + i];
+        w = balanced;
+      }
       Floats high = load<Floats>(w), negated_low = -high;
       for (int i = kLanes; i < group_size; i += kLanes) {
         high = max(high, load<Floats>(w + i));
         negated_low = max(negated_low, -load<Floats>(w + i));
       }
       float low = -max_lanes(negated_low), step = (max_lanes(high) - low) / top;
-      if (bits == 4) refine(w, top, step, low);
+      if (bits == 4 && step > 0) {
+        // Zero and the largest weight fall on the grid. That keeps a model's output closer than a
+        // least-squares fit does, since the largest inputs meet the weights at these two ends.
+        const float edge = max_lanes(high) > -low ? max_lanes(high) : low;
+        step = std::fabs(edge) / std::round(std::fabs(edge) / step);
+        low = edge > 0 ? edge - top * step : edge;
+      }
       Affine affine{to_half(step * kScaleLift), to_half(low * kScaleLift)};
       float inverse = affine.scale ? kScaleLift / from_half(affine.scale) : 0;
       float bias = from_half(affine.bias) / kScaleLift;
@@ -104,6 +120,7 @@ class Matrix : public Shared<Matrix> {
 
   // From the given outputs of another matrix.
   void gather(const Matrix& source, const int* rows) {
+    if (gains()) std::copy_n(source.gains(), inputs, gains());
     fill([&](int output, int group, uint8_t* out) { return source.read(rows[output], group, out); });
   }
 
@@ -112,8 +129,9 @@ class Matrix : public Shared<Matrix> {
     for (int group = 0; group < groups(); group++) {
       Affine affine = read(output, group, codes);
       float scale = from_half(affine.scale) / kScaleLift, bias = from_half(affine.bias) / kScaleLift;
-      for (int i = 0; i < group_size; i++) *out++ = scale * codes[i] + bias;
+      for (int i = 0; i < group_size; i++) out[group * group_size + i] = scale * codes[i] + bias;
     }
+    for (int i = 0; gains() && i < inputs; i++) out[i] *= gains()[i];
   }
 
  private:
@@ -122,24 +140,14 @@ class Matrix : public Shared<Matrix> {
     Half scale, bias;
   };
 
-  // With few levels it pays to clip the extremes. From each of a few starts, round and then fit a
-  // line from the codes to the weights; keep the line that errs least.
-  void refine(const float* w, float top, float& step, float& low) const {
-    const float full_step = step, middle = low + step * top / 2, n = group_size;
-    float least = INFINITY;
-    for (int start = 0; start < 8 && full_step > 0; start++) {
-      const float trial = full_step * (1.02f - .02f * start);
-      Floats qs{}, ws{}, qqs{}, qws{};
-      for (int i = 0; i < group_size; i += kLanes) {
-        const Floats x = load<Floats>(w + i) - middle;
-        const Floats q = -max(-max(x * (1 / trial) + top / 2, Floats{}), splat(-top)) + kRounder - kRounder;
-        qs += q, ws += x, qqs += q * q, qws += q * x;
-      }
-      const float q = sum_lanes(qs), x = sum_lanes(ws);
-      const float spread = sum_lanes(qqs) - q * q / n, shared = sum_lanes(qws) - q * x / n;
-      const float error = -shared * shared / spread;  // but for a constant
-      if (error < least) least = error, step = shared / spread, low = middle + (x - step * q) / n;
+  // Each input's gain is the relative size of its weights, so that all use the few levels alike.
+  void balance(const float* weights) {
+    std::vector<double> squares(inputs);
+    for (const float* w = weights; w < weights + size_t(outputs) * inputs; w += inputs) {
+      for (int i = 0; i < inputs; i++) squares[i] += w[i] * w[i];
     }
+    const double mean = std::reduce(squares.begin(), squares.end()) / inputs;
+    for (int i = 0; i < inputs; i++) gains()[i] = mean > 0 ? std::sqrt(std::max(squares[i] / mean, 1e-4)) : 1;
   }
 
   uint16_t* group_words(int output, int group) const {

@@ -56,7 +56,7 @@ mx::array multiply(Weights m, const mx::array& x) {
   shape.back() = m->outputs;
   auto body = [m, rows = int(x.size() / m->inputs)](const Buffers& in, const Buffers& out) {
     static thread_local Activations activations;
-    activations.set(in.at<float>(0), rows, m->inputs);
+    activations.set(in.at<float>(0), rows, *m);
     matmul(*m, activations, out.at<float>(0));
   };
   return Kernel::call("Matmul", {dense(x)}, {shape}, {mx::float32}, body)[0];
