@@ -32,6 +32,7 @@ CALLS = {
     "<|tool_call>": f"<|tool_call>call:edit{{force:true,lines:[1,{{k:{Q}v,}}{Q}}}],n:3,path:{Q}{ARGUMENTS['path']}{Q}}}<tool_call|>",
     "<｜tool▁sep｜>": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>edit<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     "<｜tool▁sep｜> R1": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>edit\n```json\n{JSON}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "｜DSML｜": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="edit">\n' + "".join(f'<｜DSML｜parameter name="{k}" string="{str(k == "path").lower()}">{v}</｜DSML｜parameter>\n' for k, v in BARE.items()) + "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
     "<tool_call>": f'<tool_call>\n{{"name": "edit", "arguments": {JSON}}}\n</tool_call>',
     "<tool_call> name last": f'<tool_call>{{"arguments": {JSON}, "name": "edit"}}</tool_call>',
 }  # fmt: skip
@@ -88,6 +89,23 @@ def test_arguments_stream_and_a_cut_call_is_not_valid_json(template):
         json.loads(parse(template, [text])[-1][1])
 
 
+def test_a_call_that_mlx_lms_deepseek_v32_template_writes_is_read_back(tmp_path):
+    file = tiny.save_tokenizer(tmp_path) / "tokenizer_config.json"
+    named = json.loads(file.read_text()) | {"chat_template_type": "deepseek_v32"}
+    file.write_text(json.dumps(named))
+    messages = [
+        {"role": "user", "content": "Edit it."},
+        {"role": "assistant", "content": "", "tool_calls": [tool_call("1", "edit", ARGUMENTS)]},
+        {"role": "tool", "content": "done"},
+    ]
+    conversation = Conversation(messages=messages, tools=[Tool("edit", "Edits.", SCHEMAS["edit"])])
+    tokenizer = Tokenizer.load(tmp_path, [])
+    before, _, turn = render(conversation, tokenizer).text.partition("<｜Assistant｜>")
+    assert '"description": "Edits."' in before and "<result>done</result>" in turn
+    events = dict(parse(tokenizer.template, turn))
+    assert (events["call"], json.loads(events["arguments"])) == ("edit", ARGUMENTS)
+
+
 def test_values_that_are_not_of_their_type_stay_strings():
     call = "<tool_call><function=edit><parameter=n>many</parameter><parameter=force>True</parameter><parameter=other>1</parameter><parameter=lines>[NaN]</parameter></function>"
     assert json.loads(parse("<function=", [call])[1][1]) == {
@@ -106,6 +124,7 @@ def test_what_is_not_a_call_is_text():
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<function=edit>", "</function>", "<parameter=n>", "<parameter=path>",
              "</parameter>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<|tool_call>call:edit{", Q, "<tool_call|>",
+             '<｜DSML｜function_calls><｜DSML｜invoke name="edit">', '<｜DSML｜parameter name="n" string="false">', "</｜DSML｜parameter>", "</｜DSML｜invoke>",
              '{"name": "edit", "arguments":', "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "edit", *'\n {}[]"\\:,<1']  # fmt: skip
 
 

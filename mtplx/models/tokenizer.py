@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,8 +40,11 @@ class Tokenizer:
             raise ModelError(f"Cannot load the tokenizer in {folder}: {error}") from error
         return cls(wrapped)
 
-    @property
+    @functools.cached_property
     def template(self) -> str:
+        """Its source, which for a few models is a module of mlx-lm's."""
+        if function := self.wrapped._chat_template:
+            return inspect.getsource(sys.modules[function.__module__])
         return str(self.wrapped.chat_template or "")
 
     @functools.cached_property
@@ -90,6 +94,8 @@ class Tokenizer:
             settings = {
                 k: settings[k] for k in settings.keys() & {"enable_thinking", "tools", "tokenize"}
             }
+            if tools and messages[0]["role"] != "system":  # which is where it lists them
+                messages = [{"role": "system", "content": ""}, *messages]
         try:
             return str(
                 self.wrapped.apply_chat_template(

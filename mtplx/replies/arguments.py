@@ -12,6 +12,7 @@ _JSON_TYPES = {
     "boolean": bool, "integer": int, "number": int | float, "array": list, "object": dict,
     "null": type(None),
 }  # fmt: skip
+ANY_TYPE = {"type": list(_JSON_TYPES)}
 
 
 def quoted(text: Any) -> str:

@@ -10,6 +10,7 @@ from mtplx.replies.arguments import quoted
 from mtplx.replies.reader import Reader, Waiting
 
 Schemas = Mapping[str, Any]  # each tool's parameters, by its name
+DSML = "｜DSML｜"
 
 
 class Dialect(NamedTuple):
@@ -95,6 +96,29 @@ def _deepseek(reader: Reader, schemas: Schemas) -> Waiting[None]:
         yield from arguments.json_object(reader)
 
 
+def _dsml(reader: Reader, schemas: Schemas) -> Waiting[None]:
+    """DeepSeek-V3.2's, in which each value says whether it is a string."""
+    invoke, parameter, closer = (
+        f"{DSML}{word}" for word in ("invoke", "parameter", "function_calls")
+    )
+    while (yield from reader.until(f'<{invoke} name="', f"</{closer}>"))[1] == f'<{invoke} name="':
+        name, end = yield from reader.until('">')
+        if not _is_call(reader, name, end, name):
+            return
+        reader.arguments("{")
+        separator, ending = "", f"</{invoke}>"
+        while (marker := (yield from reader.until(f'<{parameter} name="', ending))[1]) != ending:
+            key, _ = yield from reader.until('"')
+            kind, _ = yield from reader.until(">")
+            reader.arguments(f"{separator}{quoted(key)}: " if marker else "")
+            separator, schema = ", ", arguments.ANY_TYPE if "false" in kind else None
+            if not (
+                marker and (yield from arguments.bare_value(reader, schema, f"</{parameter}>"))
+            ):
+                return
+        reader.arguments("}")
+
+
 def _json_call(reader: Reader, schemas: Schemas, lead: str = "<tool_call>") -> Waiting[None]:
     head, marker = yield from reader.until('"arguments"', "</tool_call>")
     named = re.fullmatch(r'\s*\{\s*"name"\s*:\s*"([^"\\\s]+)"\s*,\s*', head)
@@ -128,6 +152,7 @@ DIALECTS = (
         "<｜tool▁call▁begin｜>",
         "<｜tool▁sep｜>",
     ),
+    Dialect(DSML, f"<{DSML}function_calls>", _dsml, f'\n<{DSML}invoke name="', '">\n'),
     JSON_CALLS,
 )
 

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # Claude Code changes this line with every request, which would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
+# DeepSeek's templates join a call's arguments to text, or parse them.
+TAKES_TEXT_ARGUMENTS = re.compile(r"\['arguments'\] \+|loads\(tool_call")
 
 
 class Tool(NamedTuple):
@@ -183,7 +185,7 @@ def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendered:
         variables["tools"] = [{"type": "function", "function": tool._asdict()} for tool in tools]
     if not native:
         messages = list(map(_as_text, messages))
-    elif re.search(r"\['arguments'\] \+", tokenizer.template):  # it joins them as text
+    elif TAKES_TEXT_ARGUMENTS.search(tokenizer.template):
         messages = list(map(_with_text_arguments, messages))
     text = tokenizer.render(messages, conversation.variables, **variables)
     return Rendered(text + begun + forced, forced, grammar)
