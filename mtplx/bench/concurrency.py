@@ -28,9 +28,7 @@ class Side:
         """Prompts are read off the clock. Once too few replies are left, the side runs no more."""
         before, seconds = self._done, 0.0
         while self._done < goal:
-            running = [sequence for sequence in self.sequences if not sequence.ended][
-                : self._streams
-            ]
+            running = [each for each in self.sequences if not each.ended][: self._streams]
             if len(running) < self._streams:
                 return None
             if prompts := [sequence for sequence in running if not sequence.decoding]:

@@ -63,14 +63,13 @@ def _literal(text: str) -> str:
 def rounded(weights: Weights, bits: int) -> Weights:
     """What the matrices become at that many bits."""
 
-    def through(weight: mx.array) -> mx.array:
-        size = group_size_for(weight)
-        if weight.ndim < 2 or not size:
+    def through(name: str, weight: mx.array) -> mx.array:
+        if weight.ndim < 2 or not (size := group_size_for(weight)):
             return weight
-        parts = mx.quantize(weight.astype(mx.float16), size, bits)
+        parts = quantize(name, weight.astype(mx.float16), bits).values()
         return mx.dequantize(*parts, group_size=size, bits=bits).astype(mx.float32)
 
-    return {name: through(weight) for name, weight in weights.items()}
+    return {name: through(name, weight) for name, weight in weights.items()}
 
 
 def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: Card) -> None:

@@ -44,12 +44,8 @@ class DeltaCache:
     def _settled(self) -> Memory:
         assert self._memory
         if self._owed:
-            (rows, kept), self._owed, recorded, self._recorded = (
-                self._owed,
-                None,
-                self._recorded,
-                None,
-            )
+            (rows, kept), recorded = self._owed, self._recorded
+            self._owed = self._recorded = None  # so that these rows are settled, not recorded
             self.advance(rows.first(kept))
             self._recorded = recorded
         return self._memory
