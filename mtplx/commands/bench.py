@@ -29,9 +29,7 @@ from mtplx.commands import output, shared
     callback=shared.parsed_by(v.several(v.integer(1))),
     help="Lengths, contexts or streams to sweep.",
 )
-@click.option(
-    "--prompts", type=shared.PATH, metavar="FILE", help="Your own, as text or JSON Lines."
-)
+@shared.prompts_option
 @click.option("--repeats", default=1, type=click.IntRange(1), help="Runs of each prompt.")
 @click.option("--peer", "peers", multiple=True, metavar="NAME=URL", help="An OpenAI-style server.")
 @click.option(

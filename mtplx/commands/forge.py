@@ -19,9 +19,7 @@ from mtplx.commands import output, shared
     callback=shared.parsed_by(v.number(0.01, 10_080)),
     help="Time for the whole job, over all its runs. Default: 30.",
 )
-@click.option(
-    "--prompts", type=shared.PATH, metavar="FILE", help="Your own, as text or JSON Lines."
-)
+@shared.prompts_option
 @click.option("--force", is_flag=True, help="Replace a pack that is already there.")
 @click.option("--keep-work", is_flag=True, help="Keep the answers and the checkpoint.")
 @shared.json_flag

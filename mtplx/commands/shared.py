@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-
-PATH = click.Path(
-    path_type=Path, readable=False
-)  # the shell completes it; the command says what is wrong with it
+# The shell completes it; the command says what is wrong with it.
+PATH = click.Path(path_type=Path, readable=False)
+prompts_option = click.option(
+    "--prompts", type=PATH, metavar="FILE", help="Your own, as text or JSON Lines."
+)
 
 
 def completer(metavar: str) -> Callable[..., list[CompletionItem]]:

@@ -26,9 +26,7 @@ COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "toke
     callback=shared.parsed_by(v.number(1, 86400)),
     help="About how long to measure. Default: 120.",
 )
-@click.option(
-    "--prompts", type=shared.PATH, metavar="FILE", help="Your own, as text or JSON Lines."
-)
+@shared.prompts_option
 @click.option("--retune", is_flag=True, help="Measure again although a result is stored.")
 @click.option("--no-save", is_flag=True, help="Measure, and store nothing.")
 @shared.json_flag
