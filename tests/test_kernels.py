@@ -19,6 +19,7 @@ from mtplx import kernels
 from mtplx.kernels import copies, recurrence, sampling
 from mtplx.kernels.cpu import build, packing
 from mtplx.kernels.cpu.backend import CpuBackend
+from mtplx.kernels.cpu.modules import PagedCache
 from mtplx.kernels.interface import Span
 from mtplx.kernels.sampling import Draw, noise_key
 from mtplx.kernels.training import Training
@@ -213,6 +214,16 @@ def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
     assert list(pieces)[-1].result.stats.by_source["draft-mtp"].drafted
     assert not waits
+
+
+def test_a_growing_cache_is_never_held_twice(backend):
+    cache = PagedCache(16, [2**14] * 16)
+    mx.eval(cache.reserve(1000))
+    mx.clear_cache(), mx.reset_peak_memory()
+    before = mx.get_active_memory() - sum(pages.nbytes for pages in cache.pages)
+    mx.eval(grown := cache.reserve(2000))
+    size = sum(pages.nbytes for pages in grown)
+    assert mx.get_peak_memory() + mx.get_cache_memory() - before < 1.25 * size
 
 
 def test_pending_kernels_hold_no_python_objects(llama):

@@ -48,7 +48,11 @@ class PagedCache(AppendOnlyCache):
         held, needed = len(self.pages[0]), -(-(self.offset + rows) // self._page)
         if needed > held:
             more = needed - held + max(SPARE_PAGES, needed // 4)
-            self.pages = [mx.pad(pages, [(0, more), (0, 0)]) for pages in self.pages]
+            for index in range(len(self.pages)):  # in turn, so that the cache is never held twice
+                self.pages[index] = mx.pad(self.pages[index], [(0, more), (0, 0)])
+                if held:
+                    mx.eval(self.pages[index])
+                    mx.clear_cache()  # or MLX keeps every outgrown size for reuse
         return self.pages
 
     def arrays(self) -> list[mx.array]:
