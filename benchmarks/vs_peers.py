@@ -171,6 +171,8 @@ class Race:
             "measure": "Seconds to the first token",
             "value": "{:.2f} ({:.2f}-{:.2f})".format(*seconds),
         }
+        for length in (CONTEXT // 2, CONTEXT - 64):  # so that the peak is that of a full cache
+            list(peers.server_side(self.server.url)([*range(length)], Options(max_tokens=32)))
         cache = self.model.budget.footprint.per_token * CONTEXT / 1e6
         yield {"measure": "Server's peak MB", "value": round(self.server.megabytes("VmHWM"))}
         yield {"measure": "Of that, the trunk", "value": round(self.weights["mtplx"] / 1e6)}
