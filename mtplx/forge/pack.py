@@ -66,8 +66,8 @@ def rounded(weights: Weights, bits: int) -> Weights:
     def through(name: str, weight: mx.array) -> mx.array:
         if weight.ndim < 2 or not (size := group_size_for(weight)):
             return weight
-        parts = quantize(name, weight.astype(mx.float16), bits).values()
-        return mx.dequantize(*parts, group_size=size, bits=bits).astype(mx.float32)
+        codes, scales, biases = quantize(name, weight.astype(mx.float16), bits).values()
+        return mx.dequantize(codes, scales, biases, size, bits).astype(mx.float32)
 
     return {name: through(name, weight) for name, weight in weights.items()}
 
