@@ -61,9 +61,8 @@ class Stopwatch:
 
     def propose(self, sequences: list[Sequence], limits: Any) -> Any:
         before, drafts = self._kernels()[0], self._propose(sequences, limits)
-        self._backend.evaluate(
-            [draft.tokens for draft in drafts], True
-        )  # one sync more than a real round has
+        # One sync more than a real round has.
+        self._backend.evaluate([draft.tokens for draft in drafts], brief=True)
         self.spent["draft"] += (self._kernels()[0] - before) * sequences[0].decoding
         return drafts
 

@@ -24,7 +24,7 @@ from mtplx.kernels.interface import Span
 from mtplx.kernels.sampling import Draw, noise_key
 from mtplx.kernels.training import Training
 from mtplx.models.attention import AttentionLayer
-from mtplx.models.target import Segment
+from mtplx.models.target import Segment, Target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
 
@@ -204,6 +204,24 @@ def test_evaluating_on_this_thread_gives_what_mlx_gives(backend, seed):
     ours, stock = graph(), graph()
     assert backend.library.evaluate(ours) or seed % 4 == 0
     assert all(map(mx.array_equal, ours, stock))
+
+
+def test_each_call_of_a_compiled_function_is_evaluated(backend):
+    joined = mx.compile(lambda x, y: mx.concatenate([x, y]))
+    parts = [mx.array([n]) for n in range(3)]
+    whole = joined(joined(parts[0], parts[1])[1:], parts[2])
+    assert backend.library.evaluate([whole]) and whole.tolist() == [1, 2]
+
+
+def test_a_fused_stack_equals_its_layers_in_turn(llama):
+    fused = llama.loaded.target
+    tokens, taps, results = mx.arange(12), (1, 0), []
+    for target in (fused, Target(fused.model, fused.layers)):
+        caches = [target.new_cache(), target.new_cache()]
+        target.forward(tokens, list(map(Segment, caches, (3, 9))))
+        features = target.forward(tokens, list(map(Segment, caches, (7, 5))), taps)
+        results.append(mx.concatenate([features.hidden, features.tapped(taps)], axis=1))
+    assert len(fused.new_cache().layers) == 1 and mx.array_equal(*results)
 
 
 def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):

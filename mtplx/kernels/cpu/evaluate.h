@@ -61,7 +61,8 @@ inline void run_node(mx::array& x) {
 inline bool schedule(mx::array x, std::unordered_set<uintptr_t>& seen, Arrays& order, int depth = 0) {
   constexpr int kDeepest = 1024;  // spares the stack
   if (x.status() != mx::array::Status::unscheduled) return x.wait(), true;
-  if (!seen.insert(x.primitive_id()).second) return true;
+  // An operation goes by its first output, since the calls of a compiled function share primitives.
+  if (!seen.insert(x.sibling_position() ? x.siblings()[0].id() : x.id()).second) return true;
   if (depth > kDeepest || kind_of(x) == Node::kOther) return false;
   for (const mx::array& input : x.inputs()) {
     if (!schedule(input, seen, order, depth + 1)) return false;

@@ -29,7 +29,7 @@ using Memory = std::shared_ptr<uint8_t>;
 // MLX's thread would need the GIL to drop it: a stall in every pass, and an abort at exit.
 template <class T>
 struct Shared : std::enable_shared_from_this<T> {
-  Shared() {}
+  Shared() {}  // public, for an aggregate's sake
 };
 
 // Zeroed memory for many matrices in one piece, so that it can lie on huge pages.
@@ -104,8 +104,8 @@ class Matrix : public Shared<Matrix> {
       }
       float low = -max_lanes(negated_low), step = (max_lanes(high) - low) / top;
       if (bits == 4 && step > 0) {
-        // Zero and the largest weight fall on the grid. That keeps a model's output closer than a
-        // least-squares fit does, since the largest inputs meet the weights at these two ends.
+        // Zero and the largest weight fall on the grid. A least-squares fit errs less in the
+        // weights, but more in the model's output.
         const float edge = max_lanes(high) > -low ? max_lanes(high) : low;
         step = std::fabs(edge) / std::round(std::fabs(edge) / step);
         low = edge > 0 ? edge - top * step : edge;
