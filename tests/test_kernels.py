@@ -213,7 +213,9 @@ def test_each_call_of_a_compiled_function_is_evaluated(backend):
     assert backend.library.evaluate([whole]) and whole.tolist() == [1, 2]
 
 
-def test_a_fused_stack_equals_its_layers_in_turn(llama):
+@pytest.mark.parametrize("most_outputs", [2, 64])
+def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_outputs):
+    monkeypatch.setattr("mtplx.kernels.cpu.modules.MOST_OUTPUTS", most_outputs)
     fused = llama.loaded.target
     tokens, taps, results = mx.arange(12), (1, 0), []
     for target in (fused, Target(fused.model, fused.layers)):
@@ -222,6 +224,17 @@ def test_a_fused_stack_equals_its_layers_in_turn(llama):
         features = target.forward(tokens, list(map(Segment, caches, (7, 5))), taps)
         results.append(mx.concatenate([features.hidden, features.tapped(taps)], axis=1))
     assert len(fused.new_cache().layers) == 1 and mx.array_equal(*results)
+
+
+def test_many_sequences_do_not_make_one_huge_primitive(real):
+    target, sizes = real.loaded.target, []
+    segments = [Segment(target.new_cache(), 1) for _ in range(20)]
+    library = real.loaded.backend.library
+    with pytest.MonkeyPatch.context() as patch:
+        run = library.run_layers
+        patch.setattr(library, "run_layers", lambda *a: sizes.append(len(a[2])) or run(*a))
+        target.forward(mx.arange(20), segments)
+    assert max(sizes) <= 64 and sum(sizes) == 20 * len(target.layers)
 
 
 def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):

@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
+import mtplx
 from mtplx.bench.workloads import CODE, NEW_TEXT, RECITAL, REFACTOR
 from mtplx.models.target import Segment
 from mtplx.stats import Stats
@@ -71,14 +72,12 @@ def test_schemas_hold_and_add_to_the_head(real):
         "required": list(properties),
         "additionalProperties": False,
     }
-    result = real.generate("Describe a cooking class as JSON.", json_schema=schema, seed=1)
+    prompt, options = "Describe a cooking class as JSON.", {"json_schema": schema, "seed": 1}
+    result = real.generate(prompt, **options)
     assert list(json.loads(result.text)) == list(properties)
-    assert (
-        result.tokens
-        == real.generate(
-            "Describe a cooking class as JSON.", json_schema=schema, seed=1, depth=0
-        ).tokens
-    )
-    assert (
-        result.stats.by_source["grammar"].accepted == result.stats.by_source["grammar"].drafted > 5
-    )
+    assert result.tokens == real.generate(prompt, depth=0, **options).tokens
+    assert result.stats.by_source["grammar"].accepted > 5
+    unused = mtplx.Grammar("gbnf", 'root ::= "a"')  # it turns the grammar's drafts on alone
+    # A forced span is rejected only along with a wrong guess before it.
+    alone = real.generate(prompt, spec_type="none", draft_grammar=unused, **options)
+    assert alone.stats.by_source["grammar"].accepted == alone.stats.by_source["grammar"].drafted > 5

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mtplx.kernels.interface import AppendOnlyCache, Arrays, Footprint, Run, Snapshot, Span, copy_of
 
 SPARE_PAGES = 8
+MOST_OUTPUTS = 64  # caches for one primitive: MLX links each of its outputs to all the others
 
 
 class PackedMatrix(nn.Module):
@@ -122,7 +123,7 @@ class FusedLayer:
 
 
 class FusedStack:
-    """Fused layers in a row as one primitive with one cache, which spares Python a loop."""
+    """Fused layers in a row with one cache and few primitives, which spares Python a loop."""
 
     def __init__(self, library: ModuleType, layers: Sequence[FusedLayer]) -> None:
         self._library, self._kernels = library, [layer.kernel for layer in layers]
@@ -137,15 +138,20 @@ class FusedStack:
     def run(
         self, x: mx.array, spans: Sequence[Span], taps: Sequence[int] = (), fill_only: bool = False
     ) -> list[mx.array]:
-        pages, offsets, counts = [], [], []
+        held = [cache.reserve(rows) for cache, rows in spans]
+        offsets, counts = [span.cache.offset for span in spans], [span.rows for span in spans]
+        step, tapped = max(1, MOST_OUTPUTS // len(spans)), dict[int, mx.array]()
+        for start in range(0, len(self._kernels), step):
+            part = slice(start, start + step)
+            kernels, own = self._kernels[part], [t for t in taps if start <= t < start + step]
+            pages, within = [p for each in held for p in each[part]], [t - start for t in own]
+            x, *rest = self._library.run_layers(
+                kernels, x, pages, offsets, counts, within, fill_only
+            )
+            tapped.update(zip(own, rest, strict=False))
+            for index, each in enumerate(held):
+                first = len(own) + index * len(kernels)
+                each[part] = rest[first : first + len(kernels)]
         for cache, rows in spans:
-            pages += cache.reserve(rows)
-            offsets.append(cache.offset)
-            counts.append(rows)
-        outputs: list[mx.array] = self._library.run_layers(
-            self._kernels, x, pages, offsets, counts, taps, fill_only
-        )
-        for cache, rows in reversed(spans):
-            outputs, cache.pages = outputs[: -len(cache.pages)], outputs[-len(cache.pages) :]
             cache.offset += rows
-        return outputs
+        return [x, *(tapped[tap] for tap in taps)]
