@@ -9,11 +9,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.kernels.gate import Gate
 from mtplx.kernels.interface import Span
 from mtplx.kernels.metal.backend import MetalBackend
 from mtplx.kernels.sampling import Draw
 from mtplx.kernels.stock import StockBackend
+from mtplx.kernels.validator import Gate
 from mtplx.model import Plan
 from mtplx.models import loader
 

@@ -31,8 +31,8 @@ __all__ = [
 
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> "Model":
     """Load a pack, Hub id or folder. `options` become the defaults of every generation."""
-    from mtplx import settings
     from mtplx.model import Model, Plan
+    from mtplx.settings import schema as settings
 
     return Model(Plan(settings.parse({"model": model, **options})))
 

@@ -10,23 +10,24 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx import settings
-from mtplx.cluster.link import Link
-from mtplx.cluster.mirror import Leader
-from mtplx.config import Setup, read_config
-from mtplx.engine.budget import plan_budget
-from mtplx.engine.disk import DiskStore
-from mtplx.engine.engine import Engine
-from mtplx.engine.policy import Policy
-from mtplx.engine.prefix_cache import PrefixCache
+from mtplx.cluster.communicator import Link
+from mtplx.cluster.tensor_parallel import Leader
+from mtplx.engine.caching.budget import plan_budget
+from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.caching.prefix_cache import PrefixCache
+from mtplx.engine.drafting.policy import Policy
+from mtplx.engine.round.engine import Engine
 from mtplx.kernels import select_backend
 from mtplx.kernels.stock import StockBackend
 from mtplx.machine import GIB, Machine, this_machine
-from mtplx.models import hub, loader
-from mtplx.models.packs import default_pack, find_pack
+from mtplx.models import loader
+from mtplx.models.files import hub
+from mtplx.models.files.packs import default_pack, find_pack
 from mtplx.models.target import Target
 from mtplx.options import resolve
 from mtplx.paths import cache_folder, config_file
+from mtplx.settings import schema as settings
+from mtplx.settings.config_file import Setup, read_config
 from mtplx.stats import Piece, Result
 from mtplx.types import ClusterError, Message, ModelError, OptionError, Options
 

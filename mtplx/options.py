@@ -2,10 +2,10 @@
 
 from dataclasses import fields
 
-from mtplx.config import Profile
 from mtplx.engine.grammar import translate
 from mtplx.models.loader import Located
-from mtplx.settings import Values
+from mtplx.settings.config_file import Profile
+from mtplx.settings.schema import Values
 from mtplx.types import (
     DFLASH,
     FORCED,

@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 import mtplx
-from mtplx.settings import SETTINGS
-from tests import tiny
+from mtplx.settings.schema import SETTINGS
+from tests.support import tiny
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
 mx.set_default_device(mx.cpu)
@@ -27,7 +27,7 @@ def _no_user_config(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def steady_costs(monkeypatch):
     """No test may depend on the clock, so live control keeps to its default costs."""
-    monkeypatch.setattr("mtplx.engine.costs.Costs.observe", lambda *arguments: None)
+    monkeypatch.setattr("mtplx.engine.drafting.cost_model.Costs.observe", lambda *arguments: None)
 
 
 @pytest.fixture

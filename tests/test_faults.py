@@ -16,14 +16,14 @@ import pytest
 
 import mtplx
 from mtplx import files, kernels
-from mtplx.config import read_config
 from mtplx.engine.grammar import MAX_GRAMMAR_LENGTH, MAX_GRAMMAR_RULES, MAX_SCHEMA_LENGTH
 from mtplx.kernels.cpu import build, packing
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.server.guards import MAX_BODY_BYTES, MAX_MARKS
-from mtplx.values import MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from tests import tiny
-from tests.scripted import eventually, server_process
+from mtplx.settings.config_file import read_config
+from mtplx.settings.parsers import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from tests.support import tiny
+from tests.support.scripted import eventually, server_process
 
 MTPLX = [sys.executable, "-m", "mtplx"]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="for the CPU kernels, or Linux's limits")
@@ -219,9 +219,9 @@ def test_no_network(cli, monkeypatch):
 @pytest.mark.parametrize(
     "stage",
     [
-        "mtplx.models.hub.fetch",
+        "mtplx.models.files.hub.fetch",
         "mtplx.models.loader.load_target",
-        "mtplx.engine.engine.verify",
+        "mtplx.engine.round.engine.verify",
         "mtplx.engine.sequence.Sequence.commit",
         "mtplx.files.os.fsync",
     ],
@@ -254,7 +254,7 @@ def test_a_kill_while_the_config_is_written_leaves_the_old_one(config, moment):
     shutil.copy(Path(__file__).parent / "frozen/config.toml", config)
     before = read_config(config)
     script = (
-        "import os, sys, pathlib, dataclasses, mtplx.config as c; path = pathlib.Path(sys.argv[1]);"
+        "import os, sys, pathlib, dataclasses, mtplx.settings.config_file as c; path = pathlib.Path(sys.argv[1]);"
         "os.__dict__.update(dict.fromkeys(sys.argv[2:], lambda *_: os.kill(os.getpid(), 9)));"
         "c.store_profile(path, dataclasses.replace(c.read_config(path).profiles[0], depth=7))"
     )

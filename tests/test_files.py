@@ -8,13 +8,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mtplx
-from mtplx import settings as options
 from mtplx.bench.logs import compare
-from mtplx.config import read_config
-from mtplx.engine.text import StopStrings
-from mtplx.models.packs import find_pack
+from mtplx.engine.output.text import StopStrings
+from mtplx.models.files.packs import find_pack
+from mtplx.settings import schema as options
+from mtplx.settings.config_file import read_config
 from mtplx.tuning.prompts import read_prompts
-from tests import tiny
+from tests.support import tiny
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 LOG = (tiny.FIXTURES.parent / "frozen/server.log").read_text()

@@ -10,15 +10,15 @@ import pytest
 
 from mtplx.bench.logs import compare
 from mtplx.cli import main
-from mtplx.config import read_config
-from mtplx.engine.disk import DiskStore
+from mtplx.engine.caching.disk import DiskStore
 from mtplx.forge.examples import stored_in
 from mtplx.forge.work import Work
 from mtplx.models import converted
-from mtplx.settings import SETTINGS
+from mtplx.settings.config_file import read_config
+from mtplx.settings.schema import SETTINGS
 from tests.conftest import load_stock
-from tests.scripted import server_process
-from tests.test_families import draft_logits
+from tests.models.test_families import draft_logits
+from tests.support.scripted import server_process
 
 FROZEN = Path(__file__).parent / "frozen"
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())

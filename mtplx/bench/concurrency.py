@@ -6,7 +6,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mtplx.bench.base import Bench
-from mtplx.engine.engine import Engine
+from mtplx.engine.round.engine import Engine
 from mtplx.engine.sequence import Sequence
 from mtplx.stats import Stats
 from mtplx.tuning import statistics

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mtplx.cluster.link import Link
+    from mtplx.cluster.communicator import Link
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def join() -> "Link | None":
     alone = hosts and Path(hosts).is_file() and not Path(hosts).read_text().strip()
     if alone or not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
         return None
-    from mtplx.cluster.link import Link
+    from mtplx.cluster.communicator import Link
 
     link = Link()
     return link if link.size > 1 else None

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from mtplx import settings
-from mtplx import values as v
 from mtplx.commands import output, shared
+from mtplx.settings import parsers as v
+from mtplx.settings import schema as settings
 
 
 @click.command()

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from mtplx import settings
 from mtplx.commands import shared
 from mtplx.commands.run import answer
+from mtplx.settings import schema as settings
 from mtplx.types import ContextError, Message
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from mtplx import settings
 from mtplx.commands import output, shared
+from mtplx.settings import schema as settings
 from mtplx.types import ConfigError, ModelError
 
 

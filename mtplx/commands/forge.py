@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from mtplx import values as v
 from mtplx.commands import output, shared
+from mtplx.settings import parsers as v
 
 
 @click.command()

@@ -10,8 +10,8 @@ COLUMNS = ("name", "default", "download_gb", "memory_gib", "fits", "downloaded",
 def models(as_json: bool) -> None:
     """List the packs."""
     from mtplx.machine import GIB, this_machine
-    from mtplx.models.hub import find_local
-    from mtplx.models.packs import all_packs, default_pack
+    from mtplx.models.files.hub import find_local
+    from mtplx.models.files.packs import all_packs, default_pack
 
     machine = this_machine()
     default = default_pack(machine)

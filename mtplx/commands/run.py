@@ -3,10 +3,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mtplx import cluster, settings
+from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.commands.output import print_json, printable
 from mtplx.files import read_stream
+from mtplx.settings import schema as settings
 from mtplx.stats import Result
 from mtplx.types import OptionError
 

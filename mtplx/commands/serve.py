@@ -2,9 +2,10 @@ from typing import Any
 
 import click
 
-from mtplx import cluster, settings
-from mtplx import values as v
+from mtplx import cluster
 from mtplx.commands import shared
+from mtplx.settings import parsers as v
+from mtplx.settings import schema as settings
 from mtplx.types import OptionError
 
 

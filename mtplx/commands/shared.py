@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from mtplx import cluster, settings
-from mtplx import values as v
+from mtplx import cluster
 from mtplx.paths import PACKS
+from mtplx.settings import parsers as v
+from mtplx.settings import schema as settings
 
 if TYPE_CHECKING:
     from mtplx.model import Model, Plan
@@ -87,7 +88,7 @@ def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
     def lead_or_follow(**arguments: Any) -> None:
         link = cluster.join()
         if link and link.rank:
-            from mtplx.cluster.mirror import follow
+            from mtplx.cluster.tensor_parallel import follow
 
             given = {name: arguments.get(name) for name in settings.LOADING}
             return follow(plan(given, link=link).load().target, link)

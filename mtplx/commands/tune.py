@@ -3,10 +3,10 @@ from typing import Any
 
 import click
 
-from mtplx import settings
-from mtplx import values as v
 from mtplx.commands import output, shared
 from mtplx.paths import config_file
+from mtplx.settings import parsers as v
+from mtplx.settings import schema as settings
 from mtplx.types import MAX_DEPTH, OptionError
 
 COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "tokens_per_forward")
@@ -44,8 +44,8 @@ def tune(
     **given: Any,
 ) -> None:
     """Find the fastest draft depth for this machine, and store it."""
-    from mtplx.config import check_writable, store_profile
     from mtplx.options import check_depth
+    from mtplx.settings.config_file import check_writable, store_profile
     from mtplx.tuning.prompts import TUNING_PROMPTS, read_prompts
     from mtplx.tuning.tuner import Tuner
 

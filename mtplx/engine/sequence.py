@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mtplx.engine.grammar import Matcher
-from mtplx.engine.rules import Rules, thinking_after
-from mtplx.engine.text import Detokenizer, StopStrings
+from mtplx.engine.logits_processor import Rules, thinking_after
+from mtplx.engine.output.text import Detokenizer, StopStrings
 from mtplx.kernels.sampling import Draw, noise_key
-from mtplx.models.caches import ModelCache
+from mtplx.models.layers.caches import ModelCache
 from mtplx.models.loader import Loaded
 from mtplx.models.target import Features
 from mtplx.stats import Logprob, Piece, Result, Stats

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mtplx.engine.engine import Engine
+from mtplx.engine.round.engine import Engine
 from mtplx.engine.sequence import Sequence
 from mtplx.forge.examples import Example, Stored
 from mtplx.forge.prompts import HELD_OUT_EVERY

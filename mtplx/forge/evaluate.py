@@ -9,7 +9,7 @@ import numpy as np
 from mtplx.forge.examples import Example, Stored
 from mtplx.forge.unroll import copy_levels, make_batch, unroll
 from mtplx.kernels.interface import to_numpy
-from mtplx.models.head import HeadModule
+from mtplx.models.heads.mtp import HeadModule
 from mtplx.models.loader import Loaded
 
 DEPTH = 3

@@ -14,9 +14,9 @@ from mtplx.forge.evaluate import DEPTH, Acceptance
 from mtplx.forge.start import tapped_layers
 from mtplx.kernels.stock import group_size_for
 from mtplx.model import Model
-from mtplx.models.checkpoint import HEAD_FORMAT
-from mtplx.models.head import TRUNK_KEYS
-from mtplx.models.packs import PACK_FORMAT
+from mtplx.models.files.checkpoint import HEAD_FORMAT
+from mtplx.models.files.packs import PACK_FORMAT
+from mtplx.models.heads.mtp import TRUNK_KEYS
 from mtplx.models.weights import Weights, quantize
 
 HEAD_FILE, CARD_FILE, PACK_FILE = FILES = ("mtp.safetensors", "README.md", "pack.toml")

@@ -10,7 +10,7 @@ from mtplx.forge.examples import Stored
 from mtplx.forge.unroll import Batch, make_batch
 from mtplx.kernels.training import Training
 from mtplx.models.families.llama import head_block
-from mtplx.models.head import HeadModule
+from mtplx.models.heads.mtp import HeadModule
 from mtplx.models.loader import Loaded
 
 TAPS = (0.5, 0.75)  # of the trunk's depth

@@ -10,8 +10,8 @@ from mtplx.forge.examples import Example
 from mtplx.kernels.copies import LONGEST_MATCH, WINDOW
 from mtplx.kernels.interface import Span
 from mtplx.kernels.training import Training
-from mtplx.models.attention import AttentionLayer
-from mtplx.models.head import HeadModule
+from mtplx.models.heads.mtp import HeadModule
+from mtplx.models.layers.attention import AttentionLayer
 
 
 class Rows(NamedTuple):

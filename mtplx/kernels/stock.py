@@ -9,10 +9,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import copies, sampling
-from mtplx.kernels.gate import Gate
 from mtplx.kernels.interface import Layer, Projection, Stack
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.training import Training
+from mtplx.kernels.validator import Gate
 
 
 def group_size_for(weight: mx.array) -> int | None:

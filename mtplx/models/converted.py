@@ -8,8 +8,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from mtplx.files import replacing, write_atomically
-from mtplx.models.checkpoint import HEAD_FORMAT, Checkpoint, HeadSource
 from mtplx.models.families import family_for
+from mtplx.models.files.checkpoint import HEAD_FORMAT, Checkpoint, HeadSource
 from mtplx.models.weights import Weights, quantize
 from mtplx.paths import cache_folder
 from mtplx.types import ModelError

@@ -6,9 +6,9 @@ from typing import Any
 from mtplx.kernels.stock import StockBackend
 from mtplx.machine import GIB, Machine
 from mtplx.models import loader
-from mtplx.models.checkpoint import read_header
 from mtplx.models.families import family_for
-from mtplx.models.head import norm_encoding
+from mtplx.models.files.checkpoint import read_header
+from mtplx.models.heads.mtp import norm_encoding
 from mtplx.models.loader import Located
 from mtplx.types import MtplxError
 

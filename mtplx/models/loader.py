@@ -8,13 +8,15 @@ from mlx_lm.utils import load_model
 
 from mtplx.kernels import Backend
 from mtplx.machine import GIB, Machine
-from mtplx.models import converted, dflash, hub, sharding
-from mtplx.models.checkpoint import Checkpoint, Config, HeadSource, fingerprint
+from mtplx.models import converted, sharding
 from mtplx.models.families import family_for
 from mtplx.models.families.qwen import check_release
-from mtplx.models.head import Head
-from mtplx.models.packs import Pack, all_packs
-from mtplx.models.small_model import SmallModel, check_vocabulary
+from mtplx.models.files import hub
+from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource, fingerprint
+from mtplx.models.files.packs import Pack, all_packs
+from mtplx.models.heads import dflash
+from mtplx.models.heads.draft_model import SmallModel, check_vocabulary
+from mtplx.models.heads.mtp import Head
 from mtplx.models.target import Target
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import DFLASH, MAX_DEPTH, MAX_DRAFTS, MTP, SIMPLE, ModelError

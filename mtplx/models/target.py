@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mtplx.kernels.interface import Cache, Layer, Span, Stack
-from mtplx.models.caches import ModelCache
+from mtplx.models.layers.caches import ModelCache
 
 
 class Segment(NamedTuple):

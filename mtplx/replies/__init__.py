@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from mtplx.engine.rules import thinking_after
+from mtplx.engine.logits_processor import thinking_after
 from mtplx.models.tokenizer import Tokenizer
-from mtplx.replies.dialects import JSON_CALLS, Schemas, dialect_of
 from mtplx.replies.reader import Event, Reader, Waiting
+from mtplx.replies.tool_formats import JSON_CALLS, Schemas, dialect_of
 from mtplx.types import Message
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
-from mtplx.engine.text import partial_match
+from mtplx.engine.output.text import partial_match
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mtplx.engine.grammar import translate
 from mtplx.models.tokenizer import Tokenizer
-from mtplx.replies.dialects import JSON_CALLS, Dialect, dialect_of
+from mtplx.replies.tool_formats import JSON_CALLS, Dialect, dialect_of
 from mtplx.types import Grammar, Message, OptionError
 
 log = logging.getLogger(__name__)

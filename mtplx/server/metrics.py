@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mtplx.engine.scheduler import Scheduler
+from mtplx.engine.scheduling.scheduler import Scheduler
 from mtplx.stats import Stats
 
 COUNTERS = {

@@ -6,8 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
-from mtplx import settings
-from mtplx.engine.scheduler import Job, Rest, Scheduler
+from mtplx.engine.scheduling.scheduler import Job, Rest, Scheduler
 from mtplx.engine.sequence import Sequence
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
@@ -16,6 +15,7 @@ from mtplx.server.conversation import Conversation, Rendered, render
 from mtplx.server.guards import Refusal
 from mtplx.server.metrics import Metrics
 from mtplx.server.protocol import SPECULATIVE_KEYS, Exchange, Failure
+from mtplx.settings import schema as settings
 from mtplx.stats import Piece
 from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
 

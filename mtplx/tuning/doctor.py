@@ -5,10 +5,10 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import NamedTuple
 
-from mtplx.engine.engine import Engine
+from mtplx.engine.round.engine import Engine
 from mtplx.model import Model
 from mtplx.models.families import family_for
-from mtplx.models.head import norm_encoding
+from mtplx.models.heads.mtp import norm_encoding
 from mtplx.stats import Logprob, Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.predict import measure_costs

@@ -6,7 +6,7 @@ from statistics import median
 
 import mlx.core as mx
 
-from mtplx.engine.engine import Engine
+from mtplx.engine.round.engine import Engine
 from mtplx.types import Options
 
 WARM_PAIRS, LEAST_PAIRS, MOST_PAIRS = 3, 5, 30

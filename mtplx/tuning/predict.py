@@ -8,12 +8,12 @@ from statistics import fmean
 import mlx.core as mx
 import numpy as np
 
-from mtplx.engine.costs import KNEE, LEAST_SHARE
-from mtplx.engine.engine import Engine
-from mtplx.engine.policy import Limit, Outcome
+from mtplx.engine.drafting.cost_model import KNEE, LEAST_SHARE
+from mtplx.engine.drafting.policy import Limit, Outcome
+from mtplx.engine.round.engine import Engine
+from mtplx.engine.round.verify import verify
 from mtplx.engine.sequence import Draft
 from mtplx.engine.sequence import Sequence as Running
-from mtplx.engine.verify import verify
 from mtplx.types import Options
 
 ROWS = (1, 2, 3, 4, 6, 9, 17)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mtplx.files import normalise_keys, read_text, suggestion
+from mtplx.settings.parsers import choice
 from mtplx.types import Message, OptionError
-from mtplx.values import choice
 
 ROLE = choice("system", "developer", "user", "assistant", "tool")
 KEYS = ("messages", "prompt", "text")  # of a prompt in JSON

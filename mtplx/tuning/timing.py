@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.engine.engine import Engine, outcome
-from mtplx.engine.policy import Outcome
+from mtplx.engine.drafting.policy import Outcome
+from mtplx.engine.round.engine import Engine, outcome
 from mtplx.engine.sequence import Sequence
 from mtplx.model import Model
 from mtplx.stats import Stats

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from mtplx.config import Profile
 from mtplx.model import Model
-from mtplx.models.head import LayerHead
+from mtplx.models.heads.mtp import LayerHead
+from mtplx.settings.config_file import Profile
 from mtplx.tuning import statistics
 from mtplx.tuning.kernels import race_kernels
 from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed

@@ -8,10 +8,10 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from mtplx.kernels import sampling
-from mtplx.kernels.gate import Form, Gate
 from mtplx.kernels.metal import delta, head_input, matmul, sample
 from mtplx.kernels.recurrence import Memory, Rows
 from mtplx.kernels.stock import StockBackend
+from mtplx.kernels.validator import Form, Gate
 
 LEAST_VOCABULARY = 8  # MLX puts smaller arrays in an address space that the sampler cannot take
 MOST_COMPILED_ROWS = 8

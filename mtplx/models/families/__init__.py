@@ -1,11 +1,11 @@
 """One file for each architecture, and the table that picks it."""
 
-from mtplx.models.checkpoint import Config
 from mtplx.models.families.base import Family
 from mtplx.models.families.deepseek import DeepSeek
 from mtplx.models.families.gemma import Gemma
 from mtplx.models.families.llama import Llama
 from mtplx.models.families.qwen import Qwen
+from mtplx.models.files.checkpoint import Config
 
 FAMILIES = (Llama, Qwen, Gemma, DeepSeek)
 

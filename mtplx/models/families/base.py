@@ -11,9 +11,9 @@ from mlx_lm.utils import _get_classes
 
 from mtplx.kernels import Backend
 from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, copy_of
-from mtplx.models.caches import ModelCache
-from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
-from mtplx.models.head import Head
+from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.heads.mtp import Head
+from mtplx.models.layers.caches import ModelCache
 from mtplx.models.target import Features, Segment, Target
 from mtplx.models.weights import Weights
 from mtplx.types import ModelError

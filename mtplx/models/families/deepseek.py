@@ -9,11 +9,11 @@ import mlx.core as mx
 
 from mtplx.kernels import Backend
 from mtplx.kernels.interface import Layer
-from mtplx.models.attention import attention_layer
-from mtplx.models.checkpoint import Checkpoint, Config, HeadSource
 from mtplx.models.families.base import Family
-from mtplx.models.head import Head, LayerHead, check_trunk
-from mtplx.models.latent import LatentLayer
+from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.heads.mtp import Head, LayerHead, check_trunk
+from mtplx.models.layers.attention import attention_layer
+from mtplx.models.layers.latent import LatentLayer
 from mtplx.models.target import Target
 from mtplx.models.weights import FULL_PRECISION, Weights, from_fp8
 from mtplx.types import ModelError

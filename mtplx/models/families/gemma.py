@@ -9,11 +9,11 @@ from mlx_lm.models import gemma4_text
 
 from mtplx.kernels import Backend
 from mtplx.kernels.interface import Span
-from mtplx.models.attention import attend, by_sequence, heads_first
-from mtplx.models.caches import KeyValueCache, ModelCache
-from mtplx.models.checkpoint import Checkpoint, HeadSource
 from mtplx.models.families.base import Family
-from mtplx.models.head import Head, Step, last_rows
+from mtplx.models.files.checkpoint import Checkpoint, HeadSource
+from mtplx.models.heads.mtp import Head, Step, last_rows
+from mtplx.models.layers.attention import attend, by_sequence, heads_first
+from mtplx.models.layers.caches import KeyValueCache, ModelCache
 from mtplx.models.target import Features, Segment, Target
 from mtplx.models.weights import load_strictly
 from mtplx.types import ModelError

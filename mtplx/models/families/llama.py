@@ -5,10 +5,10 @@ from typing import Any
 from mlx_lm.models import qwen3_5
 
 from mtplx.kernels import Backend
-from mtplx.models.attention import attention_layer
-from mtplx.models.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
 from mtplx.models.families.base import Family
-from mtplx.models.head import Head, LayerHead
+from mtplx.models.files.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
+from mtplx.models.heads.mtp import Head, LayerHead
+from mtplx.models.layers.attention import attention_layer
 from mtplx.models.target import Target
 from mtplx.models.weights import Weights
 

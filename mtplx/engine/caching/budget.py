@@ -1,0 +1,81 @@
+"""One memory budget: weights, MLX's own buffers, live sequences and cached prefixes."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mtplx.kernels.interface import Footprint, Span
+from mtplx.machine import GIB, Machine
+from mtplx.models.layers.caches import GROWTH, ModelCache
+from mtplx.models.loader import Loaded
+from mtplx.models.target import Segment
+from mtplx.types import OptionError
+
+SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
+SLACK = 1.25  # caches grow in steps
+LEAST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    """In bytes."""
+
+    total: int
+    weights: int
+    footprint: Footprint
+
+    @property
+    def buffers(self) -> int:
+        """Freed buffers that MLX may keep for reuse."""
+        return min(GIB, max(0, self.total - self.weights) // 10)
+
+    @property
+    def working(self) -> int:
+        """Left free for a pass's own arrays, and for requests on their way in."""
+        return min(2 * GIB, max(0, self.total - self.weights) // 4)
+
+    @property
+    def caches(self) -> int:
+        """Live sequences take what they need of this, and prefixes may have the rest."""
+        return self.total - self.weights - self.buffers - self.working
+
+    def sequence(self, tokens: int) -> int:
+        return self.footprint.fixed + int(SLACK * self.footprint.per_token * (tokens + GROWTH))
+
+    def context_window(self, longest: int, asked: int | None) -> int:
+        fits = int((self.caches - self.sequence(0)) / SLACK / max(1, self.footprint.per_token))
+        if fits < (asked or min(longest, LEAST_CONTEXT)):
+            raise OptionError(
+                f"{self} That leaves room for {max(0, fits)} tokens of context. Raise "
+                "--memory-budget, lower --context-window, or use --kv-bits or a smaller model."
+            )
+        return asked or min(longest, fits)
+
+    def __str__(self) -> str:
+        parts = self.total, self.weights, max(0, self.caches), self.buffers + self.working
+        return (
+            "Memory budget {:.2f} GB: {:.2f} for the model, {:.2f} for sequences and cached "
+            "prompts, {:.2f} to work in."
+        ).format(*(part / 1e9 for part in parts))
+
+
+def plan_budget(model: Loaded, machine: Machine, gigabytes: float | None) -> Budget:
+    footprint = _footprint(model)
+    model.backend.release_memory()
+    usable = machine.usable_memory * (1 if machine.metal else SHARED_MACHINE)
+    budget = Budget(
+        int(gigabytes * 1e9 if gigabytes else usable), model.backend.memory_in_use(), footprint
+    )
+    mx.set_cache_limit(budget.buffers)
+    return budget
+
+
+def _footprint(model: Loaded) -> Footprint:
+    """From the shapes of a pass that is built and never run."""
+    head, token, cache = model.head, mx.array([0]), model.target.new_cache()
+    features = model.target.forward(token, [Segment(cache, 1)], head.taps if head else ())
+    if head is None:
+        return cache.footprint()
+    own = head.new_cache(cache)
+    head.fill(token, head.read(features), [Span(own, 1)])
+    return ModelCache([cache, own]).footprint()

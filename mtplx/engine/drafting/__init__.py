@@ -1,0 +1,1 @@
+"""Drafters, and the policy that decides how many tokens they draft."""

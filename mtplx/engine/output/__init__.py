@@ -1,0 +1,1 @@
+"""Tokens to text, stop strings and statistics."""

@@ -1,0 +1,1 @@
+"""Packs, checkpoints and downloads. Nothing here reads weights into memory."""

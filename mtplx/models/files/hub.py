@@ -1,0 +1,170 @@
+"""Find a checkpoint on this machine, or download it from the Hugging Face Hub."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from mtplx.files import read_json
+from mtplx.models.files.checkpoint import (
+    INDEX,
+    Config,
+    head_names,
+    missing_files,
+    read_index,
+    same_size,
+)
+from mtplx.models.files.packs import is_hub_id
+from mtplx.types import ModelError
+
+log = logging.getLogger(__name__)
+
+# Every safetensors file, because upstream's packs leave their head out of the index.
+WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.tiktoken", "*.model"]
+UNWANTED = ["onnx/*", "original/*", "consolidated*"]
+
+# Given the config (empty where there is none) and the bytes of weights, it raises to refuse.
+Approval = Callable[[dict[str, object], int], None]
+
+
+def find_local(name: str, code: bool = False) -> Path | None:
+    """A complete copy that is already here: a path, the Hub's cache or another program's folder."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if not is_hub_id(name):
+        return None
+    home = Path.home()
+    folders = [home / ".lmstudio/models" / name, home / ".cache/lm-studio/models" / name]
+    folders.append(home / ".mtplx/models" / name.replace("/", "--"))
+    with contextlib.suppress(OSError, errors.HFValidationError):
+        folders.insert(0, _snapshot(name, code, offline=True))
+    return next((folder for folder in folders if not missing_files(folder)), None)
+
+
+def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Path:
+    """Where `name` lies, after downloading it if need be. `code` also fetches Python files."""
+    if local := find_local(name, code):
+        return local
+    if not is_hub_id(name):
+        raise ModelError(f"{name} does not exist, and is not a Hub id (owner/name).")
+    with _explained(name):
+        try:
+            hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
+        except (errors.OfflineModeIsEnabled, httpx2.TransportError):
+            # Another library may have cached all that matters, and left out a few small files.
+            cached = hub.try_to_load_from_cache(name, "config.json")
+            if not isinstance(cached, str) or missing_files(Path(cached).parent):
+                raise
+            log.warning("The Hub cannot be reached, so %s is used as far as it is cached.", name)
+            return Path(cached).parent
+        sizes = _sizes(name)
+        wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]
+        weights = sum(sizes[path] for path in wanted if path.endswith(".safetensors"))
+        if not weights:
+            raise ModelError(f"{name} has no safetensors weights. Choose an MLX or original model.")
+        if approve:
+            config = next((c for c in ("config.json", "target/config.json") if c in sizes), None)
+            approve(read_json(Path(hub.hf_hub_download(name, config))) if config else {}, weights)
+        needed = sum(sizes[path] for path in wanted if not hub.try_to_load_from_cache(name, path))
+        _check_disk(name, needed)
+        log.info("Downloading %s: %.2f GB", name, needed / 1e9)
+        return _snapshot(name, code, offline=False)
+
+
+def fetch_head(name: str, trunk: Config) -> Path:
+    """As `fetch`, but of the trunk's own original only the shards that hold the head."""
+
+    def cached(file: str) -> Path | None:
+        path = hub.try_to_load_from_cache(name, file)
+        return Path(path) if isinstance(path, str) else None
+
+    def head_shards() -> list[str]:
+        config, index = cached("config.json"), cached(INDEX)
+        if not (config and index and same_size(own := read_json(config), trunk)):
+            return []
+        places = read_index(index)
+        return sorted({places[tensor] for tensor in head_names(places, own)})
+
+    if find_local(name) or not is_hub_id(name):
+        return fetch(name)
+    with _explained(name), contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
+        if not ((shards := head_shards()) and all(map(cached, shards))):
+            hub.HfApi().model_info(name)
+            sizes = _sizes(name)
+            for file in {"config.json", INDEX} & sizes.keys():
+                hub.hf_hub_download(name, file)
+            shards = head_shards()
+            needed = sum(sizes.get(file, 0) for file in shards if not cached(file))
+            _check_disk(name, needed)
+            if needed:
+                log.info("Downloading the head of %s: %.2f GB", name, needed / 1e9)
+            for file in shards:
+                hub.hf_hub_download(name, file)
+        if shards and (index := cached(INDEX)):
+            return index.parent
+    return fetch(name)  # a head alone, a whole model, or the reason that neither can be had
+
+
+def _sizes(name: str) -> dict[str, int]:
+    entries = hub.HfApi().list_repo_tree(name, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+
+
+def _matches(path: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in patterns)
+
+
+def _snapshot(name: str, code: bool, offline: bool) -> Path:
+    wanted = [*WANTED, "*.py"] if code else WANTED
+    return Path(
+        hub.snapshot_download(
+            name, allow_patterns=wanted, ignore_patterns=UNWANTED, local_files_only=offline
+        )
+    )
+
+
+def _check_disk(name: str, needed: int) -> None:
+    cache = Path(hub.constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+    if needed > free:
+        raise ModelError(
+            f"{name} needs {needed / 1e9:.1f} GB, and {cache} has {free / 1e9:.1f} GB free. "
+            "Make room, or set HF_HOME to a larger disk."
+        )
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    again = "Run the command again to resume the download."
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{name} is neither a folder nor a model on the Hub. Check the spelling; "
+            "for a private model, run `hf auth login`."
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise ModelError(
+            f"{name} is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it to download."
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        remedy = again if status >= 429 else "Check the name, and your access (`hf auth login`)."
+        raise ModelError(f"The Hub refused {name} (HTTP {status}). {remedy}") from error
+    except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+        raise ModelError(
+            f"{name} is not fully downloaded, and the Hub cannot be reached ({error}). {again}"
+        ) from error
+    except (OSError, RuntimeError, errors.XetDownloadError) as error:
+        raise ModelError(f"Cannot download {name}: {error}. {again}") from error

@@ -1,0 +1,1 @@
+"""The networks that draft: MTP heads, block drafters and draft models."""

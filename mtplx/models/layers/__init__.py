@@ -1,0 +1,1 @@
+"""Decoder layers and their caches."""

@@ -1,0 +1,1 @@
+"""The settings schema, its parsers and the config file."""

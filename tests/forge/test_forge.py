@@ -1,0 +1,270 @@
+"""Forging: the trainer's head is the head that we run, and a job survives being stopped."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+import mtplx
+from mtplx.files import locked
+from mtplx.forge import evaluate, job, prompts, train
+from mtplx.forge.examples import stored_in
+from mtplx.forge.start import new_head
+from mtplx.forge.unroll import copy_levels, make_batch, unroll
+from mtplx.kernels import copies
+from mtplx.kernels.training import Training
+from mtplx.models.files.packs import find_pack
+from tests.conftest import load_stock
+from tests.support import tiny
+from tests.support.scripted import server_process
+
+PROMPTS = [f"{word} {number}" for word in ("Count from", "Why", "def f") for number in range(20)]
+
+
+def tick(patch):
+    """Time passes each time that it is read, so a job does the same work on any machine."""
+    clock = SimpleNamespace(monotonic=itertools.count(0, 0.05).__next__)
+    for name in ("job", "work", "start"):
+        patch.setattr(f"mtplx.forge.{name}.time", clock)
+    patch.setattr("mtplx.forge.answers.LEAST_BATCH", 16)
+    patch.setattr("mtplx.forge.answers.MOST_BATCH", 16)
+    patch.setattr("mtplx.forge.answers.ANSWER_TOKENS", 40)
+    patch.setattr(job, "SAVE_SECONDS", 2)
+    patch.setattr(train, "BATCH_TOKENS", 400)
+
+
+@pytest.fixture(scope="module")
+def trunk(tmp_path_factory):
+    (config, weights), _ = tiny.parts("llama")
+    tiny.make_agreeable("llama", weights, None)
+    headless = {name: w for name, w in weights.items() if not name.startswith("mtp.")}
+    folder = tiny.save_tokenizer(tiny.save(tmp_path_factory.mktemp("trunk"), config, headless))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def forged(trunk, tmp_path_factory):
+    out = tmp_path_factory.mktemp("forged")
+    own = [job.Prompt("own", text) for text in PROMPTS]
+    with pytest.MonkeyPatch.context() as patch:
+        tick(patch)
+        card = job.forge(mtplx.load(trunk).plan, out, 0.3, own, True, lambda *_: None)
+    return out, card
+
+
+def first_draft_acceptance(model):
+    options = {"generation_mode": "mtp", "depth": 1, "max_tokens": 40}
+    replies = [model.generate(f"Unseen {n}", **options).stats for n in range(6)]
+    return sum(replies, mtplx.Stats()).acceptance
+
+
+def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeypatch):
+    tick(monkeypatch)
+    out, say, said = tmp_path / "pack", job.Job._say, []
+    command = ["forge", "--model", trunk, "--out", out, "--minutes", 0.35, "--json"]
+
+    def interrupt_at(word, count):
+        def interrupting(self, what):
+            said.append(what)
+            if sum(line.startswith(word) for line in said) == count:
+                raise KeyboardInterrupt
+            say(self, what)
+
+        monkeypatch.setattr(job.Job, "_say", interrupting)
+
+    interrupt_at("Answering", 3)
+    assert "same command again" in cli(*command, code=1).stderr
+    shards = {path: path.stat().st_mtime_ns for path in out.glob("unfinished/shard-*/*")}
+    interrupt_at("Training", 1)
+    cli(*command, code=1)
+    assert shards and all(path.stat().st_mtime_ns == at for path, at in shards.items())
+    assert not (out / "pack.toml").exists()
+    steps = mx.load(str(out / "unfinished/checkpoint.safetensors"))["counts"][0].item()
+    said.clear()
+    interrupt_at("Never", 1)
+    card = json.loads(cli(*command).stdout)
+    assert not any(line.startswith(("Answering", "Fitting")) for line in said)
+    assert int(said[0].split()[2].rstrip(":")) > steps > 0
+    assert 0.3 < card["minutes"] <= 0.35
+    assert sorted(path.name for path in out.iterdir()) == [
+        "README.md",
+        "mtp.safetensors",
+        "pack.toml",
+    ]
+
+    body = {"messages": [{"role": "user", "content": "Unseen"}], "max_tokens": 40}
+    with (
+        server_process("--model", out) as server,
+        httpx.Client(base_url=server.url, timeout=60) as client,
+    ):
+        drafted, plain = (
+            client.post("/v1/chat/completions", json=body | {"speculative": how}).json()
+            for how in ({"mode": "mtp", "depth": 3}, {"mode": "ar"})
+        )
+    assert drafted["choices"] == plain["choices"]
+    assert drafted["timings"]["draft_n_accepted"] > 5
+    weights, metadata = mx.load(str(out / "mtp.safetensors"), return_metadata=True)
+    weights["mtp.copy_bonuses"] *= 0  # they would help any head with this model's loops
+    untrained = {n: mx.array(tiny.tensor(n, w.shape)) for n, w in weights.items() if "scales" in n}
+    shares = []
+    for tensors in (weights, weights | untrained):
+        file = tmp_path / f"{len(shares)}.safetensors"
+        mx.save_safetensors(str(file), tensors, metadata)
+        shares.append(first_draft_acceptance(mtplx.load(out, head=file)))
+    assert shares[0] > max(0.4, 3 * shares[1])
+
+
+def test_more_minutes_add_answers_and_go_on_from_the_trained_head(
+    cli, trunk, forged, tmp_path, monkeypatch
+):
+    tick(monkeypatch)
+    monkeypatch.setattr(job, "regress", None)
+    out, before = shutil.copytree(forged[0], tmp_path / "pack"), forged[1]
+    (file := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    paths = "--model", trunk, "--out", out, "--prompts", file
+    card = json.loads(cli("forge", *paths, "--minutes", 0.45, "--force", "--json").stdout)
+    assert card["tokens"] > 1.2 * before.tokens
+    assert card["passes"] * card["tokens"] > 1.2 * before.passes * before.tokens
+    assert 0.4 < card["minutes"] <= 0.45
+
+
+def test_the_cards_rounds_are_the_engines(forged):
+    """So the chains, taps, copy levels and vocabulary of training are those of drafting."""
+    out, card = forged
+    model, stored = mtplx.load(out), list(stored_in(out / "unfinished"))
+    held_out = max((each for each in stored if each.held_out), key=lambda each: each.rows)
+    plain = load_stock(out).loaded.head.module
+    plain.set_dtype(mx.float32)
+    plain.copy_bonuses = model.loaded.head.copy_bonuses
+    (drafts,) = evaluate.draft(plain, model.loaded, [held_out], model.loaded.head.vocabulary)
+    expected = [1 + sum(drafts.right[at] for at in chain) for chain in evaluate._rounds(drafts)]
+    prompt = held_out.tokens[: held_out.prompt_length].tolist()
+    pieces = model.stream(prompt, generation_mode="mtp", depth=3, max_tokens=held_out.rows + 1)
+    assert [len(piece.tokens) for piece in pieces][1 : len(expected)] == expected[:-1]
+    assert {1, 4} <= set(expected)
+    assert f"{card.acceptance['int4'].by_depth[0]:.1%}" in (out / "README.md").read_text()
+
+
+def test_unrolling_gives_the_states_of_a_real_chain(forged):
+    from mtplx.kernels.interface import Span
+
+    out, _ = forged
+    loaded = load_stock(out).loaded
+    example = max(stored_in(out / "unfinished"), key=lambda each: each.rows).read()
+    head, row = loaded.head, example.prompt_length + 4
+    tokens, cache = mx.array(example.tokens[1:]), head.new_cache(None)
+    states = mx.array(example.states[: row + 1]).flatten(1).astype(mx.float32)
+    chain = [head.step(tokens[: row + 1], states, [Span(cache, row + 1)]).state]
+    for ahead in (1, 2):
+        chain.append(head.step(tokens[row + ahead][None], chain[-1], [Span(cache, 1)]).state)
+    batch = make_batch([example, example], loaded.target.embed)
+    first = batch.answers.counts[0] + 5
+    unrolled = [x[first + i] for i, x in enumerate(unroll(head.module, batch, 3, Training()))]
+    assert mx.abs(mx.stack(unrolled) - mx.concatenate(chain)).max() < 1e-3
+
+
+def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
+    examples = list(stored_in(forged[0] / "unfinished"))[:3]
+    batch = make_batch([e.read() for e in examples], llama.loaded.target.embed)
+
+    def gradients(training):
+        head = new_head(llama.loaded, examples, training)
+        head.apply(lambda w: w + 0.05 * mx.random.normal(w.shape, key=mx.random.key(w.size)))
+
+        def loss(parameters):
+            head.update(parameters)
+            return sum((x * batch.wanted).sum() for x in unroll(head, batch, 2, training))
+
+        return dict(tree_flatten(mx.grad(loss)(head.trainable_parameters())))
+
+    ours, stock = gradients(llama.loaded.backend.training()), gradients(Training())
+    for name in stock.keys() - {"copy_bonuses"}:
+        assert mx.abs(ours[name] - stock[name]).max() < 0.01 * mx.abs(stock[name]).max(), name
+
+
+def test_trainings_copy_levels_are_draftings():
+    tokens, ids = np.random.RandomState(0).randint(0, 3, 60) ** 2, np.arange(6)
+    levels = copy_levels(SimpleNamespace(tokens=tokens, prompt_length=2), ids)
+    for row, own in enumerate(levels):
+        arrays = mx.zeros((1, 6)), mx.array(ids), mx.array(tokens[: row + 3]), mx.arange(8.0)
+        assert copies.favour_copies(*arrays, 6).tolist() == [own.tolist()]
+
+
+def test_calibration_finds_the_scale_of_overconfident_logits():
+    random = np.random.default_rng(0)
+    best = -np.sort(-2 * random.normal(size=(3, 6000, 10)))
+    chance = np.exp(best[..., 0]) / np.exp(best).sum(-1)
+    drafts = evaluate.Drafts(random.random(chance.shape) < chance, 2 * best, None)
+    assert evaluate.calibrate([drafts]) == pytest.approx(0.5, rel=0.1)
+
+
+def test_held_out_prompts_are_never_trained_on(llama):
+    tokenizer = llama.loaded.tokenizer
+    for source in (
+        lambda seed, side: prompts.built_in(tokenizer, seed, side),
+        lambda seed, side: prompts.own([[n] for n in range(40)], seed, side),
+    ):
+        held_out = set(map(tuple, itertools.islice(source(0, True), 30)))
+        assert held_out and not held_out & set(map(tuple, itertools.islice(source(0, False), 400)))
+
+
+def test_what_cannot_work_is_refused_before_the_long_part(
+    cli, trunk, forged, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mtplx.forge.answers.Answerer.step", None)
+    out, file = tmp_path / "out", tmp_path / "prompts.txt"
+
+    def refusal(*more, model=trunk, out=out):
+        return cli("forge", "--model", model, "--out", out, *more, code=1).stderr
+
+    file.write_text("\n \n")
+    assert "has no prompts" in refusal("--prompts", file)
+    file.write_text("same\nsame\n")
+    assert "two different prompts" in refusal("--prompts", file)
+    assert ") is not one" in refusal(model=checkpoint("qwen3_5"))
+    assert "is a file" in refusal(out=file)
+    assert "holds a model" in refusal("--force", out=trunk)
+    before = (forged[0] / "mtp.safetensors").read_bytes()
+    assert "--force" in refusal(out=forged[0])
+    assert "other prompts" in refusal("--force", out=forged[0])
+    assert (forged[0] / "mtp.safetensors").read_bytes() == before
+    with locked(out / "unfinished/progress.json"):
+        assert "Another" in refusal()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6))
+    assert "0.0 GB free" in refusal()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral"])
+def test_each_dense_family_can_be_forged_in_bfloat16_as_on_a_mac(
+    cli, tmp_path, monkeypatch, family
+):
+    import importlib
+
+    tick(monkeypatch)
+    monkeypatch.setattr(train, "BATCH_TOKENS", 30)
+    monkeypatch.setenv("MTPLX_KERNELS", "off")
+    (tmp_path / "prompts.txt").write_text("a\nb\nc")
+    config = tiny.describe("llama")["config"] | {"model_type": family, "head_dim": 16}
+    module = importlib.import_module(f"mlx_lm.models.{family.replace('mistral', 'llama')}")
+    weights = dict(tree_flatten(module.Model(module.ModelArgs.from_dict(config)).parameters()))
+    folder = tiny.save_tokenizer(tiny.save(tmp_path / "model", config, weights, mx.bfloat16))
+    paths = "--model", folder, "--out", tmp_path / "pack", "--prompts", tmp_path / "prompts.txt"
+    cli("forge", *paths, "--minutes", 0.03)
+    model = mtplx.load(tmp_path / "pack", max_tokens=12)
+    drafted = model.generate("Hello", generation_mode="mtp")
+    assert drafted.stats.drafted and drafted.tokens == model.generate("Hello", depth=0).tokens
+
+
+@pytest.mark.parametrize("name", ["smollm2-135m", "smollm2-360m"])
+def test_shipped_heads_are_small_and_int8(name):
+    path = Path(find_pack(name).head)
+    assert path.stat().st_size < 15e6
+    tensors = mx.load(str(path))
+    assert tensors["mtp.fc.weight"].shape[1] * 4 == 2 * tensors["mtp.fc.weight"].shape[0]

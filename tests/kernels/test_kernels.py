@@ -1,0 +1,388 @@
+"""The C++ kernels against MLX's own operations."""
+
+import functools
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx_lm.models import llama as stock_llama
+from mlx_lm.models import qwen3_5
+
+import mtplx
+from mtplx import kernels
+from mtplx.kernels import copies, recurrence, sampling
+from mtplx.kernels.cpu import build, packing
+from mtplx.kernels.cpu.backend import CpuBackend
+from mtplx.kernels.cpu.modules import PagedCache
+from mtplx.kernels.interface import Span
+from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.training import Training
+from mtplx.models.layers.attention import AttentionLayer
+from mtplx.models.target import Segment, Target
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
+
+# Of the largest output: activations are rounded to 16 bits, and the cache to half precision.
+MATMUL_TOLERANCE, LAYER_TOLERANCE = 2e-4, 2e-3
+
+
+@pytest.fixture(scope="module")
+def backend():
+    chosen = kernels.select_backend()
+    assert isinstance(chosen, CpuBackend)
+    return chosen
+
+
+def packed(backend, weight, bits, group, *affine):
+    matrix = backend.library.matrix(*weight.shape, bits, group)
+    matrix.place()
+    matrix.repack(*affine) if affine else matrix.quantize(weight)
+    return matrix
+
+
+def close(ours, theirs, tolerance):
+    return mx.abs(ours - theirs).max() <= tolerance * mx.abs(theirs).max()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
+    random = np.random.RandomState(seed)
+    bits, group = int(random.choice([4, 8])), int(random.choice([32, 64, 128]))
+    rows, outputs = int(random.choice([1, 2, 3, 5, 7, 17, 61, 130])), random.randint(1, 90)
+    x = mx.array(random.randn(rows, group * random.randint(1, 6)), mx.float32)
+    weight = mx.array(random.randn(outputs, x.shape[1]) * 0.05).astype(
+        [mx.bfloat16, mx.float16][seed % 2]
+    )
+    codes, scales, biases = mx.quantize(weight, group, bits)
+    matrix = packed(backend, weight, bits, group, codes, scales, biases)
+    exact = mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
+    ours = matrix.multiply(x)
+    assert close(ours, x @ exact.T, MATMUL_TOLERANCE)
+    assert close(matrix.lookup(mx.arange(outputs)), exact, 1e-6)
+    assert mx.array_equal(ours, mx.concatenate([matrix.multiply(row[None]) for row in x]))
+    assert mx.array_equal(matrix.gather([outputs - 1, 0]).multiply(x), ours[:, [outputs - 1, 0]])
+
+
+def test_8_bits_err_no_more_than_rounding_between_the_extremes(backend):
+    weight = mx.random.normal((400, 128), key=mx.random.key(0))
+    weight[3], weight[4] = 0, 0.25
+    ours = packed(backend, weight, 8, 64).lookup(mx.arange(400))
+    groups = weight.reshape(-1, 64)
+    step = (groups.max(1) - groups.min(1)) / 255
+    assert mx.square(ours - weight).mean() <= 1.02 * mx.square(step).mean() / 12
+    assert mx.array_equal(ours[3:5], weight[3:5])
+
+
+def test_4_bits_serve_small_and_large_inputs_alike_and_keep_zero(backend):
+    random = np.random.RandomState(0)
+    sizes, kept = random.choice([0.1, 1, 5], 128), random.rand(400, 128) < 0.9
+    weight = mx.array(random.randn(400, 128) * sizes * kept, mx.float32)
+    weight[3] = 0
+    matrix, x = packed(backend, weight, 4, 64), mx.array(random.randn(3, 128), mx.float32)
+    ours = matrix.lookup(mx.arange(400))
+    errors = np.array(ours - weight) / sizes
+    assert errors.std(0).max() < 0.11 and np.abs(errors[~kept]).max() < 0.005
+    assert close(matrix.multiply(x), x @ ours.T, MATMUL_TOLERANCE)
+    assert mx.array_equal(matrix.gather([7]).multiply(x), matrix.multiply(x)[:, 7:8])
+
+
+def test_a_fused_layer_gives_each_4_bit_matrix_its_own_gains(backend):
+    size = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    args = stock_llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1, rms_norm_eps=1)
+    mx.random.seed(0)
+    block = stock_llama.TransformerBlock(args)
+    block.apply(lambda w: w * mx.random.uniform(0.2, 3, w.shape[-1:]))
+    backend.prepare(block, 4)
+    x, layers = mx.random.normal((9, 64)), (backend.fuse(block), AttentionLayer(block))
+    assert close(*(layer(x, [Span(layer.new_cache(), 9)]) for layer in layers), LAYER_TOLERANCE)
+
+
+def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setattr(packing, "LEAST_CACHED_BYTES", 0)
+
+    def output(seed, revision):
+        mx.random.seed(seed)
+        module = nn.Sequential(nn.Linear(64, 32, bias=False))
+        backend.prepare(module, 8, revision)
+        return module(mx.ones((1, 64))).tolist()
+
+    first = output(0, "a")
+    (file,) = tmp_path.glob("weights/*")
+    assert output(1, "a") == first  # read from the file, since these weights would give another
+    for damaged in (file.read_bytes()[:100], b"\xff" * 64 + file.read_bytes()[64:]):
+        file.write_bytes(damaged)
+        assert output(0, "a") == first
+        assert file.read_bytes() != damaged
+    monkeypatch.setattr(packing, "CACHE_BYTES", file.stat().st_size)
+    assert output(1, "b") != first
+    assert [path == file for path in tmp_path.glob("weights/*")] == [False]
+
+
+@pytest.mark.parametrize(("rows", "kept", "settle"), [(1, 0, True), (4, 2, False), (19, 3, True)])
+def test_the_gated_delta_kernel_matches_stock(backend, rows, kept, settle):
+    mx.random.seed(rows)
+    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20}
+    net = qwen3_5.GatedDeltaNet(
+        qwen3_5.TextModelArgs(hidden_size=32, linear_value_head_dim=12, **sizes)
+    )
+    memory = recurrence.Memory(
+        *(mx.random.normal(x.shape) for x in recurrence.blank(net, mx.float32))
+    )
+    old, fresh = (
+        recurrence.Rows(*(mx.random.normal((n, width)) for width in (net.conv_dim, 4, 4)))
+        for n in (4, rows)
+    )
+    before = recurrence.advance(net, memory, old.first(kept))[1] if kept else memory
+    wanted, after = recurrence.advance(net, before, fresh)
+    out, ours = backend.replay(net, memory, old, kept, fresh, settle)
+    assert close(out, wanted, 1e-5)
+    assert all(close(a, b, 1e-5) for a, b in zip(ours, after if settle else before, strict=True))
+    _, first = backend.replay(net, memory, old, kept, fresh.first(1), True)
+    if rows > 1:
+        rest = recurrence.Rows(*(part[1:] for part in fresh))
+        assert mx.array_equal(backend.replay(net, first, old, 0, rest, True)[0], out[1:])
+
+
+@pytest.mark.parametrize("favour", ["kernel", "stock"])
+def test_copies_are_favoured_by_the_length_of_their_match(backend, favour):
+    function = backend.favour_copies if favour == "kernel" else copies.favour_copies
+
+    def levels(*context):
+        arrays = mx.zeros((1, 5)), mx.array([9, 8, 7, 1, 4]), mx.array(context), mx.arange(8.0)
+        return function(*arrays, 10).tolist()[0]
+
+    assert levels(1, 2, 9, 3, 2, 8, 7, 1, 2) == [3, 2, 1, 1, 0]
+    assert levels(1) == [0, 0, 0, 1, 0]
+    assert levels(*[1] * 20) == [0, 0, 0, 7, 0]
+
+
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+def test_training_operations_and_their_gradients_match_stock(backend, flips):
+    mx.random.seed(0)
+    a, b = (mx.random.normal((2, lines, 301)) * 0.3 for lines in (19, 35))
+    a, b = a.swapaxes(1, 2) if flips[0] else a, b if flips[1] else b.swapaxes(1, 2)
+    slope = mx.random.normal((2, 19, 35))
+
+    def run(training):
+        function = lambda a, b: training.softmax(training.matmul(a, b, flips))  # noqa: E731
+        value, gradients = mx.vjp(function, [a, b], [slope])
+        return value + gradients
+
+    for ours, theirs in zip(run(backend.training()), run(Training()), strict=True):
+        assert close(ours, theirs, 4e-3)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_evaluating_on_this_thread_gives_what_mlx_gives(backend, seed):
+    def graph():
+        random = np.random.RandomState(seed)
+        start = mx.array(random.randn(8, 8), mx.float32)
+        made = [start, start.T + 0]
+        mx.async_eval(made) if seed % 2 else mx.eval(made)
+        for _ in range(12):
+            x, y = (made[i] for i in random.randint(len(made), size=2))
+            cut = int(random.randint(9))
+            choices = [
+                mx.concatenate([x[:cut], y[cut:]]),
+                mx.concatenate([x[:, cut:], y[:, :cut]], axis=1),
+                mx.concatenate(mx.split(x, 2, axis=1)[::-1], axis=1),
+                x[::-1, ::-1] + y,
+                mx.contiguous(x[:, ::-1]),
+                backend.library.swiglu(x, y),
+                x.T * y,  # which only MLX can do
+            ]
+            made.append(choices[random.randint(len(choices) - (seed % 4 > 0))])
+        return made[-3:]
+
+    ours, stock = graph(), graph()
+    assert backend.library.evaluate(ours) or seed % 4 == 0
+    assert all(map(mx.array_equal, ours, stock))
+
+
+def test_each_call_of_a_compiled_function_is_evaluated(backend):
+    joined = mx.compile(lambda x, y: mx.concatenate([x, y]))
+    parts = [mx.array([n]) for n in range(3)]
+    whole = joined(joined(parts[0], parts[1])[1:], parts[2])
+    assert backend.library.evaluate([whole]) and whole.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("most_outputs", [2, 64])
+def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_outputs):
+    monkeypatch.setattr("mtplx.kernels.cpu.modules.MOST_OUTPUTS", most_outputs)
+    fused = llama.loaded.target
+    tokens, taps, results = mx.arange(12), (1, 0), []
+    for target in (fused, Target(fused.model, fused.layers)):
+        caches = [target.new_cache(), target.new_cache()]
+        target.forward(tokens, list(map(Segment, caches, (3, 9))))
+        features = target.forward(tokens, list(map(Segment, caches, (7, 5))), taps)
+        results.append(mx.concatenate([features.hidden, features.tapped(taps)], axis=1))
+    assert len(fused.new_cache().layers) == 1 and mx.array_equal(*results)
+
+
+def test_many_sequences_do_not_make_one_huge_primitive(real):
+    target, sizes = real.loaded.target, []
+    segments = [Segment(target.new_cache(), 1) for _ in range(20)]
+    library = real.loaded.backend.library
+    with pytest.MonkeyPatch.context() as patch:
+        run = library.run_layers
+        patch.setattr(library, "run_layers", lambda *a: sizes.append(len(a[2])) or run(*a))
+        target.forward(mx.arange(20), segments)
+    assert max(sizes) <= 64 and sum(sizes) == 20 * len(target.layers)
+
+
+def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
+    """Only a cache's growth is left to MLX."""
+    model, waits, evaluate = mtplx.load("smollm2-360m", cache_prompt=False), [], mx.eval
+    pieces = model.stream("Count to fifty.", temperature=0, max_tokens=30, ignore_eos=True)
+    next(pieces), next(pieces)
+    monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
+    assert list(pieces)[-1].result.stats.by_source["draft-mtp"].drafted
+    assert not waits
+
+
+def test_a_growing_cache_is_never_held_twice(backend):
+    cache = PagedCache(16, [2**14] * 16)
+    mx.eval(cache.reserve(1000))
+    mx.clear_cache(), mx.reset_peak_memory()
+    before = mx.get_active_memory() - sum(pages.nbytes for pages in cache.pages)
+    mx.eval(grown := cache.reserve(2000))
+    size = sum(pages.nbytes for pages in grown)
+    assert mx.get_peak_memory() + mx.get_cache_memory() - before < 1.25 * size
+
+
+def test_pending_kernels_hold_no_python_objects(llama):
+    """MLX's thread would wait for the GIL to drop them, which aborts a process that is ending."""
+    target = llama.loaded.target
+    owned = [target.output.matrix, target.layers[0].kernel]
+    before = list(map(sys.getrefcount, owned))
+    pending = target.logits(target.forward(mx.array([1]), [Segment(target.new_cache(), 1)]).hidden)
+    assert list(map(sys.getrefcount, owned)) == before
+    mx.eval(pending)
+
+
+def test_wrong_shapes_are_refused(backend):
+    matrix = packed(backend, mx.ones((4, 64)), 8, 64)
+    with pytest.raises(ValueError, match="width"):
+        matrix.multiply(mx.ones((1, 32)))
+    with pytest.raises(ValueError, match="out of range"):
+        matrix.gather([4])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
+    mx.random.seed(seed)
+    gated, (heads, kv_heads, dim) = seed % 2, [(4, 2, 32), (9, 3, 64), (2, 2, 16)][seed % 3]
+    size = {"hidden_size": 96, "intermediate_size": 160, "head_dim": dim, "rms_norm_eps": 1e-5}
+    size |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    if gated:
+        block = qwen3_5.DecoderLayer(qwen3_5.TextModelArgs(**size, full_attention_interval=1), 0)
+    else:
+        block = stock_llama.TransformerBlock(
+            stock_llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1)
+        )
+    block.apply(
+        lambda w: (w * 2 if w.ndim == 2 else mx.random.uniform(0.5, 1.5, w.shape)).astype(
+            mx.bfloat16
+        )
+    )
+    nn.quantize(block, 32, [8, 4][seed // 3])
+    block.set_dtype(mx.float32)
+    x = mx.random.normal((150, 96))
+
+    def run(layer, cuts):
+        cache = layer.new_cache()
+        return mx.concatenate([layer(part, [Span(cache, len(part))]) for part in mx.split(x, cuts)])
+
+    stock = run(AttentionLayer(block, gated=bool(gated)), [70])
+    mx.eval(stock)
+    backend.prepare(block, None)
+    fused = backend.fuse(block)
+    whole = run(fused, 1)
+    assert close(whole, stock, LAYER_TOLERANCE)
+    assert mx.array_equal(whole, run(fused, 150))
+    assert mx.array_equal(whole, run(fused, [3, 4, 15, 17, 34, 140]))
+    filled, other = fused.new_cache(), fused.new_cache()
+    fused.fill(x[:100], [Span(filled, 100)])
+    shared = fused(mx.concatenate([x[:7], x[100:104]]), [Span(other, 7), Span(filled, 4)])
+    assert mx.array_equal(shared, mx.concatenate([whole[:7], whole[100:104]]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 20, 1, 0),
+        (0.8, 0, 0.9, 0),
+        (1.5, 50, 0.8, 0.05),
+        (1, 0, 0, 0),
+    ],
+)
+@pytest.mark.parametrize("size", [7, 1003])
+def test_sampler_matches_plain_mlx(backend, settings, size):
+    logits = mx.random.normal((40, size), key=mx.random.key(size)) * 2
+    logits[::2, 3] = -mx.inf
+    draws = [Draw(*settings, noise_key(1, row)) for row in range(40)]
+    for ids in (None, mx.arange(size) * 3):
+        ours, theirs = backend.sample(logits, draws, ids), sampling.sample(logits, draws, ids)
+        assert ours[0].tolist() == theirs[0].tolist()
+        assert mx.allclose(ours[1], theirs[1], atol=1e-5)
+    assert mx.allclose(
+        backend.distribution(logits, draws), sampling.distribution(logits, draws), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("form", ["native", "portable", "neon"])
+def test_each_instruction_set_on_two_threads(tmp_path, form):
+    """kernel_check.cpp needs no MLX, so that it can run under emulation and the sanitizer."""
+    compiler, runner = ["g++", "-O1"], []
+    if form == "native":
+        compiler += ["-march=native", "-fsanitize=address"]
+    elif form == "portable":
+        compiler += ["-DMTPLX_PORTABLE"]
+    elif platform.machine() != "aarch64":
+        compiler, runner = ["aarch64-linux-gnu-g++", "-O1", "-static"], ["qemu-aarch64"]
+    if not all(map(shutil.which, [compiler[0], *runner])):
+        pytest.skip(f"needs {compiler[0]} {' '.join(runner)}")
+    source, program = Path(__file__).with_name("kernel_check.cpp"), tmp_path / "check"
+    flags = [flag for flag in build.FLAGS if flag != "-O3"]
+    subprocess.run(
+        [*compiler, *flags, "-pthread", f"-I{build.SOURCES}", source, "-o", program], check=True
+    )
+    done = subprocess.run(
+        [*runner, program],
+        capture_output=True,
+        text=True,
+        env={"ASAN_OPTIONS": "detect_leaks=0", "PATH": "/usr/bin"},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert form == "native" or done.stdout.strip() == form
+
+
+def test_without_a_compiler_it_says_so_once_and_runs_on_stock(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(kernels, "_cpu_backend", functools.cache(kernels._cpu_backend.__wrapped__))
+    assert [kernels.select_backend().name for _ in range(2)] == ["mlx", "mlx"]
+    assert caplog.text.count("Install one") == 1
+
+
+def test_a_damaged_library_is_built_again(backend, tmp_path, monkeypatch):
+    sound, built = Path(backend.library.__file__), []
+    monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "_compile", lambda flags, to: built.append(shutil.copy(sound, to)))
+    monkeypatch.setattr(build.importlib.util, "module_from_spec", lambda spec: backend.library)
+    for _ in range(2):
+        build.load()
+    (library,) = tmp_path.glob("kernels/*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    build.load()
+    assert len(built) == 2
+    assert library.read_bytes() == sound.read_bytes()

@@ -1,0 +1,366 @@
+"""The .metal sources against their references: on Metal where there is one, else emulated."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx_lm.models.qwen3_5 import GatedDeltaNet, TextModelArgs
+
+import mtplx
+from mtplx.kernels.metal import delta, head_input, launch, matmul, sample
+from mtplx.kernels.metal.backend import MetalBackend
+from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.stock import StockBackend
+from mtplx.kernels.validator import difference
+from mtplx.tuning.doctor import examine_kernels
+from mtplx.tuning.kernels import race_kernels
+from tests.conftest import load_stock
+from tests.support import metal_emulator
+
+F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
+PROMPT = list(b"one two three, one two three, one two")
+
+
+@pytest.fixture(autouse=True)
+def plant(monkeypatch):
+    """Sets up Metal or its emulator. Calling it replaces some text in the kernels' source."""
+
+    def use(old="", new=""):
+        def make(name, input_names, output_names, source, header):
+            factory = (
+                metal_emulator.real_metal_kernel
+                if mx.metal.is_available()
+                else metal_emulator.metal_kernel
+            )
+            return factory(name, input_names, output_names, source.replace(old, new), header)
+
+        launch._kernel.cache_clear()
+        monkeypatch.setattr(mx.fast, "metal_kernel", make)
+
+    use()
+    mx.random.seed(0)
+    mx.set_default_device(mx.gpu if mx.metal.is_available() else mx.cpu)
+    yield use
+    mx.set_default_device(mx.cpu)
+    launch._kernel.cache_clear()
+
+
+def quantized(kind, shape, dtype, bits, group):
+    module = kind(*shape)
+    module.set_dtype(dtype)
+    return module.to_quantized(group, bits)
+
+
+def exactly(form, *arguments):
+    """The reference in float32, since MLX's CPU sums narrow types in their own precision."""
+
+    def widen(value):
+        if isinstance(value, nn.Module):
+            value.set_dtype(F32)
+        return (
+            value.astype(F32)
+            if isinstance(value, mx.array) and value.dtype in (F16, BF16)
+            else value
+        )
+
+    return form(*map(widen, arguments))
+
+
+def matmul_fault(dtype=F32, bits=4, group=32, width=288, rows=3):
+    module, x = (
+        quantized(nn.Linear, (width, 11, False), dtype, bits, group),
+        mx.random.normal((rows, width)).astype(dtype),
+    )
+    (ours,) = matmul.kernel(x, module)
+    if not mx.array_equal(ours[-1:], matmul.kernel(x[-1:], module)[0], equal_nan=True):
+        return "a row depends on the row count"
+    return difference([ours], [exactly(matmul.reference, x, module)[0].astype(dtype)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "group", "widths", "row_counts"),
+    [
+        (BF16, 4, 32, (5120, 6144, 17408), (2, 4, 9, 17)),  # Qwen's 27B
+        (F16, 4, 64, (512, 2048, 2560, 4096), (3, 5, 10)),  # its 35B-A3B, 4B and 9B
+        (BF16, 8, 64, (5376, 10240, 21504), (6, 11, 16)),  # Gemma 4 31B, and the 27B's head
+        (F32, 8, 128, (128, 1536), (7, 13)),
+    ],
+)
+def test_matmul(dtype, bits, group, widths, row_counts):
+    for width, rows in itertools.product(widths, row_counts):
+        assert matmul_fault(dtype, bits, group, width, rows) is None
+
+
+def head_input_fault(dtype=F32, bits=4, group=32, width=288, rows=2):
+    norms = [nn.RMSNorm(width, 1e-6) for _ in range(2)]
+    for norm in norms:
+        norm.weight = mx.random.uniform(0.5, 1.5, (width,)).astype(dtype)
+    arguments = (
+        mx.array([19, 0, 7, 3][:rows]),
+        mx.random.normal((rows, width)).astype(dtype),
+        quantized(nn.Embedding, (20, width), dtype, bits, group),
+        *norms,
+    )
+    return difference(head_input.kernel(*arguments), [StockBackend().head_input(*arguments)])
+
+
+@pytest.mark.parametrize(
+    "case", [(BF16, 8, 64, 5120, 4), (F16, 4, 64, 2560, 1), (F32, 4, 32, 2048, 2)]
+)
+def test_head_input(case):
+    assert head_input_fault(*case) is None
+
+
+def delta_fault(dtype=F32, key_heads=1, value_heads=2, dim=32, kept=2, rows=3, settle=False):
+    sizes = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    net = GatedDeltaNet(
+        TextModelArgs(hidden_size=32, linear_key_head_dim=dim, linear_value_head_dim=dim, **sizes)
+    )
+    net.set_dtype(dtype)
+    net.A_log = mx.random.uniform(-3, 0, (value_heads,))
+
+    def some(count):
+        return Rows(
+            *(
+                mx.random.normal((count, width)).astype(dtype)
+                for width in (net.conv_dim, value_heads, value_heads)
+            )
+        )
+
+    memory = Memory(some(3).mixed, 0.1 * mx.random.normal((1, value_heads, dim, dim)))
+    arguments = net, memory, some(kept + 1), kept, some(rows), settle
+    return difference(delta.kernel(*arguments), delta.reference(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dim", "passes"),
+    [
+        (BF16, (16, 48), 128, [(1, 1, False)]),  # Qwen's 27B, whole
+        (F16, (1, 2), 128, [(0, 1, True), (4, 4, False)]),
+        (F32, (2, 6), 32, [(0, 17, False), (16, 2, True), (1, 1, True)]),
+    ],
+)
+def test_delta(dtype, heads, dim, passes):
+    for each in passes:
+        assert delta_fault(dtype, *heads, dim, *each) is None
+
+
+SETTINGS = [
+    (0, 0, 1, 0),
+    (0.6, 20, 0.95, 0),
+    (1, 64, 0.95, 0),
+    (1, 0, 1, 0),
+    (1.5, 0, 0.9, 0.01),
+    (1, 300, 0.5, 0),
+    (1, 0, 0, 0),
+]
+
+
+def sample_fault(
+    dtype=F32, size=600, mapped=False, shape=lambda logits: logits, settings=SETTINGS[:4]
+):
+    logits = shape(3 * mx.random.normal((len(settings), size))).astype(dtype)
+    arguments = (
+        logits,
+        [Draw(*s, noise_key(3, row)) for row, s in enumerate(settings)],
+        mx.arange(size) * 2 if mapped else None,
+    )
+    return difference(sample.kernel(*arguments), sample.reference(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "mapped"), [(BF16, 248320, False), (F16, 49200, True), (F32, 100, False)]
+)
+def test_sample(dtype, size, mapped):
+    assert sample_fault(dtype, size, mapped, settings=SETTINGS) is None
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x: mx.where(mx.arange(x.shape[1]) % 1000 == 7, x, -mx.inf),  # a grammar's mask
+        lambda x: x + 50 * (mx.arange(x.shape[1]) % 256 == 5),  # the best all fall to one thread
+        lambda x: mx.round(x / 4),  # ties
+    ],
+)
+def test_sample_on_awkward_logits(shape):
+    assert sample_fault(size=5000, shape=shape) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "old", "new"),
+    [
+        (matmul_fault, "k < inputs;", "k <= inputs;"),
+        (matmul_fault, "first_output + o < outputs", "first_output + o <= outputs"),
+        (head_input_fault, "i < width;", "i < width - 1;"),
+        (delta_fault, "replays = t < kept", "replays = t < kept - 1"),
+        (delta_fault, "total : kept;", "total : kept + 1;"),
+        (sample_fault, "static_cast<uint>(i);", "static_cast<uint>(i + 1);"),
+        (sample_fault, "row.threshold(10.0f", "row.threshold(9.0f"),
+    ],
+)
+def test_a_planted_off_by_one_is_caught(plant, fault, old, new):
+    if mx.metal.is_available() and "<=" in new:
+        pytest.skip("only the sanitizer makes a stray access safe and certain to show")
+    plant(old, new)
+    try:
+        assert fault() is not None
+    except RuntimeError as error:
+        assert "AddressSanitizer" in str(error)
+
+
+def load_metal(folder, monkeypatch, only=None, **options):
+    backend = MetalBackend()
+    backend.on_gpu = True
+    backend.gate.unused = set(backend.kernels) - set(only or backend.kernels)
+    if only is None and not mx.metal.is_available():
+        backend.gate.unused.add("compile")  # the emulator needs values, which a trace has not
+    with monkeypatch.context() as patch:
+        patch.setattr("mtplx.model.select_backend", lambda: backend)
+        return mtplx.load(folder, ignore_eos=True, **options), backend.gate
+
+
+def test_a_hybrid_decodes_through_every_kernel_with_unchanged_output(checkpoint, monkeypatch):
+    options = {"max_tokens": 9, "temperature": 0.2, "top_k": 20, "seed": 3}
+    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch)
+    result = model.generate(PROMPT, depth=2, **options)
+    assert (
+        result.tokens
+        == load_stock(checkpoint("qwen3_5")).generate(PROMPT, depth=0, **options).tokens
+    )
+    assert 0 < result.stats.accepted < result.stats.drafted
+    assert (gate.failures, {"matmul", "head_input", "delta", "sample"} - set(gate.passed)) == (
+        {},
+        set(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [("* strength * 2", "differs from its reference"), ("* undeclared", "did not compile")],
+)
+def test_the_gate_turns_a_bad_kernel_off_and_output_stays_right(
+    checkpoint, monkeypatch, plant, caplog, new, cause
+):
+    plant("* strength", new)
+    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"], max_tokens=20)
+    assert (
+        model.generate(PROMPT, depth=3).tokens
+        == load_stock(checkpoint("qwen3_5")).generate(PROMPT, max_tokens=20, ignore_eos=True).tokens
+    )
+    assert cause in gate.failures["delta"]
+    assert caplog.text.count("The delta kernel is turned off") == 1
+
+
+@pytest.fixture
+def references_as_kernels(monkeypatch):
+    """For tests of what surrounds the kernels, which need many launches."""
+    for module in (matmul, delta, sample):
+        monkeypatch.setattr(module, "kernel", module.reference)
+    monkeypatch.setattr(head_input, "kernel", lambda *given: [StockBackend().head_input(*given)])
+
+
+def test_deferred_replay_survives_snapshots_and_chained_drafts(
+    checkpoint, monkeypatch, references_as_kernels, tmp_path
+):
+    from tests.engine.test_prefix_cache import ask, turns, words
+    from tests.support import tiny
+
+    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"])
+    stock, first = load_stock(checkpoint("qwen3_5")), model.encode(turns(words(0)))
+    reply = model.generate(first, depth=3, max_tokens=60).tokens
+    assert reply == stock.generate(first, depth=0, max_tokens=60, ignore_eos=True).tokens
+    assert ask(model, first + reply + [1, 2]) == len(first) + 59
+    (config, weights), _ = tiny.parts("qwen3_5")
+    tiny.make_agreeable("qwen3_5", weights, None)
+    small = tiny.save_tokenizer(
+        tiny.save(tmp_path, config, {n: w for n, w in weights.items() if "mtp" not in n})
+    )
+    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"], head=small)
+    stats = model.generate(first, depth=3, max_tokens=21).stats
+    assert (stats.accepted, stats.drafted, gate.failures) == (15, 15, {})
+
+
+def test_the_head_and_sampler_are_not_traced_again_as_the_cache_grows(
+    checkpoint, monkeypatch, references_as_kernels
+):
+    traces, compile = [], mx.compile
+    monkeypatch.setattr(
+        mx, "compile", lambda f: compile(lambda *arrays: traces.append(1) or f(*arrays))
+    )
+    options = {"depth": 1, "temperature": 0.2, "seed": 1, "cache_prompt": False}
+    model, gate = load_metal(
+        checkpoint("qwen3_5"), monkeypatch, only=["compile", "matmul"], **options
+    )
+    reply = model.generate(PROMPT, max_tokens=40)
+    warmed = len(traces)
+    model.generate(PROMPT * 7, max_tokens=40)
+    assert (len(traces), gate.failures) == (warmed, {})
+    assert gate.passed["compile"] == warmed > 0
+    assert (
+        reply.tokens
+        == load_stock(checkpoint("qwen3_5"), **options)
+        .generate(PROMPT, max_tokens=40, ignore_eos=True)
+        .tokens
+    )
+
+
+def test_the_race_keeps_the_winners_and_doctor_shows_them(
+    checkpoint, monkeypatch, references_as_kernels
+):
+    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch)
+    gate.failures["compile"] = "did not compile"
+    costs, now = (
+        {"matmul": 1.01, "head_input": 0.99, "delta": 0.8, "sample": 1.2},
+        SimpleNamespace(time=0.0),
+    )
+
+    def clock():
+        now.time += functools.reduce(
+            lambda cost, name: cost * costs[name] ** gate.is_on(name), costs, 1.0
+        )
+        return now.time
+
+    def race(pin):
+        return race_kernels(
+            model.new_engine(), PROMPT[:3], model.options(depth=1, max_tokens=70), 0, pin, clock
+        )
+
+    assert race(None) == pytest.approx({name: 1 / cost for name, cost in costs.items()})
+    assert gate.unused == {"sample"}
+    race(False)
+    assert gate.unused == {"sample", "matmul"}
+    checks = {check.name: check for check in examine_kernels(model)}
+    assert (
+        checks["kernel sample"].detail[-3:],
+        checks["kernel delta"].detail[-2:],
+        checks["kernel compile"].ok,
+    ) == ("off", "on", False)
+    assert "bit-identical" in checks["bit_identical"].detail
+
+
+def test_verify_attention_stays_within_the_fused_kernels_limits(monkeypatch):
+    from mtplx.models.layers.caches import KeyValueCache
+
+    attention, rows = mx.fast.scaled_dot_product_attention, []
+    monkeypatch.setattr(
+        mx.fast,
+        "scaled_dot_product_attention",
+        lambda q, *a, **k: rows.append(q.shape[2]) or attention(q, *a, **k),
+    )
+    cache, queries, keys = (
+        KeyValueCache(),
+        mx.random.normal((1, 24, 17, 256)),
+        mx.random.normal((1, 4, 40, 256)),
+    )
+    cache.append(keys, keys)
+    assert mx.allclose(
+        cache.attend(queries, 0.06),
+        attention(queries, keys, keys, scale=0.06, mask="causal"),
+        atol=1e-4,
+    )
+    assert rows == [5, 5, 5, 2]  # Qwen's 27B has six queries for each key head

@@ -1,0 +1,238 @@
+"""Each family against transformers' logits, and against mlx-lm's plain decoding."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+import mtplx
+from mtplx.kernels.interface import Span
+from mtplx.models.families import family_for
+from mtplx.models.target import Segment
+from tests.conftest import load_stock
+from tests.support import tiny
+from tests.support.drafters import Scripted
+
+PROMPT = [int(t) for t in np.random.RandomState(1).randint(0, 256, 45)]
+
+
+def trunk_pass(model, tokens, cache):
+    target, head = model.loaded.target, model.loaded.head
+    return target.forward(
+        mx.array(tokens), [Segment(cache, len(tokens))], head.taps if head else ()
+    )
+
+
+def draft_logits(model):
+    """Three steps along fixed tokens, after a prompt of twenty."""
+    head, cache = model.loaded.head, model.loaded.target.new_cache()
+    states, own = head.read(trunk_pass(model, tiny.TOKENS[:20], cache)), head.new_cache(cache)
+    logits = []
+    for tokens in (tiny.TOKENS[1:21], tiny.TOKENS[21:22], tiny.TOKENS[22:23]):
+        scores, states, _ = head.step(mx.array(tokens), states, [Span(own, len(tokens))])
+        logits.append(np.array(scores[0].astype(mx.float32)))
+    return np.stack(logits)
+
+
+def draft_error(model, family):
+    ours, theirs = draft_logits(model), np.load(tiny.FIXTURES / f"{family}.npz")["drafts"]
+    # Outside its best clusters, transformers fills in a low score and we fill in -inf.
+    assert np.array_equal(
+        np.isinf(ours), (theirs == theirs.min(-1, keepdims=True)) & (family == "gemma4_small")
+    )
+    return np.abs(ours - theirs)[np.isfinite(ours)].max()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    model = load_stock(tiny.write(tmp_path, family), quantize="none")
+    target, tolerance = model.loaded.target, 1e-3 if family in tiny.GEMMAS else 1e-4
+    cache = target.new_cache()
+    chunks = tiny.TOKENS[:11], tiny.TOKENS[11:12], tiny.TOKENS[12:20]
+    logits = mx.concatenate([target.logits(trunk_pass(model, c, cache).hidden) for c in chunks])
+    assert np.abs(logits - np.load(tiny.FIXTURES / f"{family}.npz")["trunk"]).max() < tolerance
+    if family != "llama":
+        assert draft_error(model, family) < tolerance
+
+
+@pytest.mark.parametrize("family", tiny.QWENS)
+@pytest.mark.parametrize(
+    "fault",
+    ["swapped concat", "missing shift", "double shift", "pre-norm input", "pre-norm feedback"],
+)
+def test_wrong_wiring_would_be_caught(tmp_path, family, fault):
+    (config, weights), _ = tiny.parts(family)
+    if fault == "double shift":
+        weights |= {n: w + 1 for n, w in weights.items() if n.startswith("mtp.") and "norm" in n}
+    config |= {
+        "swapped concat": {"mtplx_mtp_contract": {"concat_order": "hidden_embedding"}},
+        "pre-norm input": {"mtplx_mtp_contract": {"base_hidden_variant": "pre_norm"}},
+        "pre-norm feedback": {"mtplx_mtp_contract": {"hidden_variant": "pre_norm"}},
+        "missing shift": {"mtplx_mtp_norm_encoding": "absolute"},
+        "double shift": {"mtplx_mtp_norm_encoding": "delta"},
+    }[fault]
+    model = load_stock(tiny.save_tokenizer(tiny.save(tmp_path, config, weights)), quantize="none")
+    assert draft_error(model, family) > 0.1
+
+
+def mlx_lm_tokens(model, count, **options):
+    checkpoint = model.located.checkpoint
+    classes = family_for(checkpoint.config).classes
+    reference, _ = load_model(checkpoint.folder, get_model_classes=classes)
+    return [t for t, _ in generate_step(mx.array(PROMPT), reference, max_tokens=count, **options)]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_output_equals_mlx_lms_at_every_depth(checkpoint, family):
+    model = load_stock(checkpoint(family), quantize="none", ignore_eos=True, max_tokens=200)
+    model.engine.chunk = 16
+    # mlx-lm cannot run shared indexers; there transformers' logits vouch for our plain decoding.
+    shares = family == "glm_moe_dsa"
+    expected = model.generate(PROMPT, depth=0).tokens if shares else mlx_lm_tokens(model, 200)
+    assert len(set(expected)) > 15, "a short loop would prove little"
+    for depth in (0, 1, 2, 3):
+        result = model.generate(PROMPT, depth=depth)
+        assert result.tokens == expected
+        if depth:
+            assert 20 <= result.stats.accepted <= result.stats.drafted - 20
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("bfloat16", {"quantize": "none"}),
+        ("float16", {"quantize": 4}),
+        ("bfloat16", {"kv_bits": 8}),
+    ],
+    ids=["bf16", "4-bit", "kv-bits"],
+)
+def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
+    if options.get("quantize") == "none" and family in (
+        "qwen3_5_moe",
+        "qwen3_next",
+        "gemma4_small",
+        *tiny.DEEPSEEKS,
+    ):
+        options = {"quantize": 8}  # MLX's CPU cannot multiply unquantized experts in bfloat16
+    if "kv_bits" in options and family in tiny.DEEPSEEKS[1:]:
+        with pytest.raises(mtplx.ModelError, match="latent attention"):
+            load_stock(checkpoint(family, dtype), **options)
+        return
+    model = load_stock(checkpoint(family, dtype), ignore_eos=True, max_tokens=40, **options)
+    target, head = model.loaded.target, model.loaded.head
+    cache = target.new_cache()
+    features = trunk_pass(model, PROMPT[:2], cache)
+    step = head.step(mx.array(PROMPT[1:3]), head.read(features), [Span(head.new_cache(cache), 2)])
+    assert features.hidden.dtype == step.logits.dtype == step.state.dtype == getattr(mx, dtype)
+    sampled = {"temperature": 0.5, "seed": 1}  # greedy text can fall into a loop with no rejections
+    drafted = model.generate(PROMPT, depth=3, **sampled)
+    assert drafted.tokens == model.generate(PROMPT, depth=0, **sampled).tokens
+    assert 0 < drafted.stats.accepted < drafted.stats.drafted
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_sequences_that_share_passes_get_their_solo_text(checkpoint, family):
+    model = mtplx.load(checkpoint(family), ignore_eos=True, temperature=0.3)
+    engine = model.engine
+    engine.chunk = 16
+    jobs = [
+        (PROMPT[: 5 + 12 * i], model.options(depth=i, seed=i, max_tokens=20 + i)) for i in range(4)
+    ]
+    sequences = [engine.start(*job) for job in jobs]
+    while running := [sequence for sequence in sequences if not sequence.result]:
+        engine.step(running)
+    for sequence, job in zip(sequences, jobs, strict=True):
+        assert sequence.result.tokens == engine.generate(*job).tokens
+
+
+def test_a_rejection_reads_no_weights_again(checkpoint):
+    model = load_stock(checkpoint("qwen3_5"))
+    net, calls = model.loaded.target.model.layers[0].linear_attn, []
+    projection = net["in_proj_qkv"]
+    net["in_proj_qkv"] = lambda x: calls.append(len(x)) or projection(x)
+    stats = model.generate(PROMPT, depth=3, max_tokens=40, ignore_eos=True).stats
+    assert stats.accepted < stats.drafted
+    assert len(calls) == stats.forwards
+
+
+def test_a_sliding_window_forgets_and_still_rolls_back(checkpoint, monkeypatch):
+    monkeypatch.setattr("mtplx.models.layers.caches.GROWTH", 2)
+    model = load_stock(checkpoint("gemma4"), quantize="none")
+    sequence = model.engine.start(PROMPT, model.options(depth=3, max_tokens=60, ignore_eos=True))
+    list(model.engine.stream(sequence))
+    assert sequence.result.tokens == mlx_lm_tokens(model, 60)
+    assert sequence.cache.layers[0].arrays()[0].shape[2] <= 8 + 4 + 2
+
+
+OTHERS = {
+    "gpt2": {"n_ctx": 256, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 256, "layer_norm_epsilon": 1e-5},
+    "qwen2": tiny.describe("llama")["config"] | {"head_dim": None},
+    "qwen3": tiny.describe("llama")["config"],
+    "llama": tiny.describe("llama")["config"] | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mamba": {
+        "hidden_size": 64, "intermediate_size": 64, "state_size": 8, "num_hidden_layers": 2,
+        "conv_kernel": 3, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_models_run_without_a_head_and_say_so(tmp_path, kind):
+    from mlx.utils import tree_flatten
+    from mlx_lm.utils import _get_classes
+
+    config = {**OTHERS[kind], "model_type": kind, "vocab_size": tiny.VOCABULARY}
+    kinds = _get_classes(config)
+    shapes = {
+        n: w.shape for n, w in tree_flatten(kinds[0](kinds[1].from_dict(config)).parameters())
+    }
+    weights = tiny.tensors(shapes)
+    if kind == "gpt2":  # stored transposed
+        weights = {n: w.T.copy() if ".c_" in n and w.ndim == 2 else w for n, w in weights.items()}
+        weights = {name.removeprefix("model."): w for name, w in weights.items()}
+    folder = tiny.save_tokenizer(tiny.save(tmp_path, config, weights))
+    model = load_stock(folder, quantize="none", ignore_eos=True, max_tokens=40)
+    assert "has no MTP head" in model.advice()
+    with pytest.raises(mtplx.OptionError, match="has no MTP head"):
+        model.generate(PROMPT, generation_mode="mtp")
+    expected = mlx_lm_tokens(model, 40)
+    model.engine.drafter = Scripted(PROMPT + expected, wrong=lambda position: position % 7 == 0)
+    result = model.generate(PROMPT, spec_type="ngram")
+    assert result.tokens == expected
+    assert 0 < result.stats.accepted < result.stats.drafted
+    assert len(mtplx.load(folder).generate(PROMPT, max_tokens=4, ignore_eos=True).tokens) == 4
+
+
+def write_dflash(folder):
+    spec = tiny.describe("dflash")
+    return tiny.save(folder, spec["config"], tiny.tensors(spec["shapes"]))
+
+
+def test_dflash_matches_mlx_vlm(tmp_path):
+    trunk = tiny.write(tmp_path / "trunk", "qwen3_5")
+    model = load_stock(trunk, head=write_dflash(tmp_path / "dflash"), quantize="none")
+    head, cache = model.loaded.head, model.loaded.target.new_cache()
+    own, expected = head.new_cache(cache), np.load(tiny.FIXTURES / "dflash.npz")["drafts"]
+    for (start, end), block in zip([(0, 20), (20, 21)], expected, strict=True):
+        states = head.read(trunk_pass(model, tiny.TOKENS[start:end], cache))
+        step = head.step(
+            mx.array(tiny.TOKENS[start + 1 : end + 1]), states, [Span(own, end - start)]
+        )
+        assert np.abs(step.logits[0] - block).max() < 1e-4
+
+
+def test_dflash_drafts_whole_blocks_and_changes_nothing(tmp_path, checkpoint):
+    model = load_stock(
+        checkpoint("qwen3_5"), head=write_dflash(tmp_path), max_tokens=30, ignore_eos=True
+    )
+    result = model.generate(PROMPT, spec_type="draft-dflash", spec_draft_n_max=16)
+    assert result.tokens == model.generate(PROMPT, depth=0).tokens
+    assert result.stats.by_source["draft-dflash"].drafted > 4 * result.stats.drafting_rounds
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "num_target_layers": 64}))
+    with pytest.raises(mtplx.ModelError, match="other layers"):
+        load_stock(checkpoint("qwen3_5"), head=tmp_path)

@@ -1,0 +1,100 @@
+"""The real engine, made to say what a test asks for: python -m tests.support.scripted serve ...
+
+A prompt's last `say(...)` is the reply. Without one, the model speaks for itself.
+"""
+
+import contextlib
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import httpx
+import mlx.core as mx
+
+from mtplx.engine.round.engine import Engine
+from tests.support import tiny
+
+
+def say(text):
+    return f"[say {text.encode().hex()}]"
+
+
+class Script:
+    """Stands where a sequence's rules would, and allows one token in each row."""
+
+    constraint = None
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def advance(self, token):
+        self.tokens = self.tokens[1:]
+
+    def adjust(self, logits, drafts):
+        if self.tokens[:1] == [ord("\0")]:
+            raise RuntimeError("a scripted fault")
+        wanted = mx.array((self.tokens + [tiny.END] * len(logits))[: len(logits)])
+        return mx.where(mx.arange(logits.shape[1]) == wanted[:, None], 0.0, -mx.inf)
+
+
+def reply_asked_for(prompt):
+    asked = re.findall(r"\[say (\w*)\]", prompt)
+    return bytes.fromhex(asked[-1]).decode() if asked else None
+
+
+def scripted_start(choose=reply_asked_for, start=Engine.start):
+    def scripted(engine, prompt, options):
+        sequence, tokenizer = start(engine, prompt, options), engine.model.tokenizer
+        if (reply := choose(tokenizer.decode(prompt))) is not None:
+            sequence.rules = Script(tokenizer.encode(reply, False))
+        return sequence
+
+    return scripted
+
+
+@contextlib.contextmanager
+def server_process(*arguments, env=None):
+    """Yields the process, with its `url` and the lines of its `log`."""
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.scripted",
+        "serve",
+        "--port",
+        "0",
+        *map(str, arguments),
+    ]
+    process = subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, cwd=tiny.FIXTURES.parents[1], env=env
+    )
+    process.log = []
+    try:
+        for line in process.stderr:
+            process.log.append(line)
+            if found := re.search(r" at (http://\S+)", line):
+                break
+        assert found, "".join(process.log)
+        process.url = found[1]
+        threading.Thread(target=lambda: process.log.extend(process.stderr), daemon=True).start()
+        httpx.get(f"{process.url}/health", timeout=60).raise_for_status()
+        yield process
+    finally:
+        process.terminate()
+        process.wait(90)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+if __name__ == "__main__":
+    from mtplx.cli import main
+
+    Engine.start = scripted_start()
+    main()
