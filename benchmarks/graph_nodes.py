@@ -11,25 +11,25 @@ import mlx.core as mx
 
 from mtplx.kernels.interface import Span
 from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.kernels.sampling import Draw
+from mtplx.kernels.sampling import SamplingParams
 from mtplx.kernels.stock import StockBackend
-from mtplx.kernels.validator import Gate
-from mtplx.model import Plan
+from mtplx.kernels.validator import KernelValidator
+from mtplx.model import LoadConfig
 from mtplx.models import loader
 
 # These only describe memory in another way, and launch nothing.
 VIEWS = {"Broadcast", "ExpandDims", "Reshape", "Slice", "Split", "Squeeze", "Transpose"}
 
 
-class Trusting(Gate):
+class Trusting(KernelValidator):
     def run(self, name: str, case: Any, kernel: Any, reference: Any, *arguments: Any) -> Any:
         return (kernel if name != "compile" and self.is_on(name) else reference)(*arguments)
 
 
-def count(located: loader.Located, backend: StockBackend) -> Counter[str]:
+def count(files: loader.ModelFiles, backend: StockBackend) -> Counter[str]:
     backend.gate = Trusting()
-    model = loader.load(located, backend)
-    head, width = model.head, located.checkpoint.text_config["hidden_size"]
+    model = loader.load(files, backend)
+    head, width = model.head, files.checkpoint.text_config["hidden_size"]
     assert head, "this model has no head"
     cache, nodes = head.new_cache(model.target.new_cache()), Counter[str]()
     inputs = mx.array([0]), mx.zeros((1, width), model.target.dtype)
@@ -40,7 +40,7 @@ def count(located: loader.Located, backend: StockBackend) -> Counter[str]:
 
     def step(token: mx.array, state: mx.array) -> Any:
         logits = head.step(token, state, [Span(cache, 1)]).logits
-        return backend.sample(logits, [Draw(0.6, 20, 0.95, 0.0, 1)])
+        return backend.sample(logits, [SamplingParams(0.6, 20, 0.95, 0.0, 1)])
 
     mx.export_function(
         lambda e: nodes.update([e["name"]] if e["type"] == "primitive" else []), step, *inputs
@@ -49,8 +49,8 @@ def count(located: loader.Located, backend: StockBackend) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    located = Plan({"model": sys.argv[1]} if sys.argv[1:] else {}).located
+    files = LoadConfig({"model": sys.argv[1]} if sys.argv[1:] else {}).files
     for name, backend in (("stock", StockBackend()), ("kernels", MetalBackend())):
-        nodes = count(located, backend)
+        nodes = count(files, backend)
         working = sum(number for kind, number in nodes.items() if kind not in VIEWS)
         print(f"{name}: {nodes.total()} nodes, {working} without views")

@@ -25,7 +25,7 @@ def _reference(model: Model) -> Any:
     def product(module: Any, x: mx.array) -> Any:
         return mx.array(to_numpy(x[0]) @ to_numpy(module.weight).T)[None] + module.get("bias", 0)
 
-    stock, _ = load_model(model.located.checkpoint.folder)
+    stock, _ = load_model(model.files.checkpoint.folder)
     stock.set_dtype(mx.float32)
     output = stock.get("lm_head", stock.model.embed_tokens)
     replace_modules(stock, lambda m: Replaced(m, product) if type(m) is nn.Linear else m)

@@ -56,11 +56,11 @@ def bandwidth() -> float:
 
 def in_turns(names: Sequence[str], cases: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
     """Every side takes every case, and a different one goes first each time."""
-    laps = []
+    samples = []
     for number, case in enumerate(cases):
         order = [*names[number % len(names) :], *names[: number % len(names)]]
-        laps.append({name: run(name, case) for name in order})
-    return laps
+        samples.append({name: run(name, case) for name in order})
+    return samples
 
 
 class Race:
@@ -102,32 +102,32 @@ class Race:
         tokens, seconds = peers.decode_time(replies)
         return tokens / seconds
 
-    def _rows(self, laps: list[dict[str, float]], **labels: object) -> Iterator[Row]:
-        plain = laps[0].keys() & {THEIRS, FLASH}
-        best = max(plain, key=lambda name: float(np.median([lap[name] for lap in laps])))
-        for name in laps[0]:
+    def _rows(self, samples: list[dict[str, float]], **labels: object) -> Iterator[Row]:
+        plain = samples[0].keys() & {THEIRS, FLASH}
+        best = max(plain, key=lambda name: float(np.median([sample[name] for sample in samples])))
+        for name in samples[0]:
             yield {
                 **labels,
                 "side": name,
-                **interval("tok_s", median([lap[name] for lap in laps])),
-                **interval("speedup", median([lap[name] / lap[best] for lap in laps])),
+                **interval("tok_s", median([sample[name] for sample in samples])),
+                **interval("speedup", median([sample[name] / sample[best] for sample in samples])),
             }
 
     def decode(self, temperatures: Sequence[float], kinds: Sequence[str]) -> Iterator[Row]:
         for temperature in temperatures:
             for kind in kinds:
                 cases = [(prompt, temperature) for prompt in WORKLOADS[kind]]
-                laps = in_turns(list(self.sides), cases, self._speed)
-                limit = float(np.median(self.bandwidths[-len(laps) * len(self.sides) :]))
-                for row in self._rows(laps, text=kind, temperature=temperature):
+                samples = in_turns(list(self.sides), cases, self._speed)
+                limit = float(np.median(self.bandwidths[-len(samples) * len(self.sides) :]))
+                for row in self._rows(samples, text=kind, temperature=temperature):
                     share = row["tok_s"] * self.weights[row["side"].split()[0]] / limit
                     yield row | {"of_bandwidth": f"{share:.0%}"}
 
     def mlx_lm(self) -> Iterator[Row]:
         """A dozen tokens of one prompt, since it takes a minute."""
         self.sides["mlx-lm"] = peers.mlx_lm_side(self.model)
-        laps = in_turns([OURS, THEIRS, "mlx-lm"], [(workloads.PROSE[0], 0)], self._speed)
-        yield from self._rows(laps, text="new prose", temperature=0)
+        samples = in_turns([OURS, THEIRS, "mlx-lm"], [(workloads.PROSE[0], 0)], self._speed)
+        yield from self._rows(samples, text="new prose", temperature=0)
         del self.sides["mlx-lm"]
 
     def context(self) -> Iterator[Row]:
@@ -150,9 +150,11 @@ class Race:
 
         for length, repeats in CONTEXT_REPEATS.items():
             prompts = [source[100 * n :][:length] for n in range(repeats)]
-            laps = in_turns(list(sides), prompts, speeds)
+            samples = in_turns(list(sides), prompts, speeds)
             for index, stage in enumerate(("prefill", "decoding")):
-                picked = [{name: pair[index] for name, pair in lap.items()} for lap in laps]
+                picked = [
+                    {name: pair[index] for name, pair in sample.items()} for sample in samples
+                ]
                 yield from self._rows(picked, text=f"{stage} at {length}")
 
     def start(self) -> Iterator[Row]:
@@ -201,7 +203,7 @@ def main() -> None:
             "quality": lambda: divergences(race.model, race.urls[THEIRS]),
             "start": race.start,
         }
-        print(f"{race.model.plan.machine}, {thread_count()} threads.")
+        print(f"{race.model.load_config.machine}, {thread_count()} threads.")
         print("Speedups are over the faster form of llama.cpp's plain decoding.")
         for name in arguments.parts:
             rows += (fresh := list(parts[name]()))

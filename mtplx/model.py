@@ -10,12 +10,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.cluster.communicator import Link
-from mtplx.cluster.tensor_parallel import Leader
+from mtplx.cluster.communicator import Communicator
+from mtplx.cluster.tensor_parallel import TensorParallelTarget
 from mtplx.engine.caching.budget import plan_budget
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.prefix_cache import PrefixCache
-from mtplx.engine.drafting.policy import Policy
+from mtplx.engine.drafting.policy import DraftPolicy
 from mtplx.engine.round.engine import Engine
 from mtplx.kernels import select_backend
 from mtplx.kernels.stock import StockBackend
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[Message] | Sequence[int]
 
 
-class Plan:
+class LoadConfig:
     """Settings from every source, and the files that they name. No weights are read yet."""
 
     def __init__(
@@ -44,17 +44,17 @@ class Plan:
         given: settings.Values,
         must_fit: bool = True,
         download: bool = True,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
         self.config, self.machine = read_config(config_file()), this_machine()
-        self.link, self.cluster = link, ""
-        if link:  # all ranks go by the smallest, so that they choose alike
-            machines = [Machine(**each) for each in link.gather(asdict(self.machine))]
+        self.communicator, self.cluster = communicator, ""
+        if communicator:  # all ranks go by the smallest, so that they choose alike
+            machines = [Machine(**each) for each in communicator.gather(asdict(self.machine))]
             usable = min(machine.usable_memory for machine in machines)
             self.machine = replace(
-                machines[0], usable_memory=usable, rank=link.rank, ranks=link.size
+                machines[0], usable_memory=usable, rank=communicator.rank, ranks=communicator.size
             )
-            self.cluster = "; ".join([link.transport, *map(str, machines)])
+            self.cluster = "; ".join([communicator.transport, *map(str, machines)])
         stored = settings.override(self.config.values, settings.from_variables())
         self.values = values = settings.override(stored, given)
         pack = find_pack(values["model"]) if "model" in values else default_pack(self.machine)
@@ -65,7 +65,7 @@ class Plan:
             log.info(
                 "Using %s, the best fit for %s (a %s GB download)", pack.name, self.machine, size
             )
-        self.located = loader.locate(
+        self.files = loader.locate(
             pack,
             self.machine,
             values.get("head"),
@@ -73,60 +73,73 @@ class Plan:
             values.get("trust_remote_code", False),
             must_fit,
         )
-        longest = self.located.context_window
+        longest = self.files.context_window
         if values.get("context_window", longest) > longest:
             raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
         self.kv_bits = int(values.get("kv_bits", 0)) or None
 
-    def load(self) -> loader.Loaded:
+    def load(self) -> loader.LoadedModel:
         """The weights; in a cluster, this rank's share."""
-        backend, link = select_backend(), self.link
+        backend, communicator = select_backend(), self.communicator
         if self.values.get("wire_memory") and self.machine.metal:
             mx.set_wired_limit(self.machine.usable_memory)
-        if not link:
-            return loader.load(self.located, backend, self.kv_bits)
+        if not communicator:
+            return loader.load(self.files, backend, self.kv_bits)
         if backend.on_gpu:  # each rank would judge our kernels for itself, and round differently
             backend = StockBackend()
-        own = [self.located.checkpoint.revision, self.located.quantization, self.kv_bits]
+        own = [self.files.checkpoint.revision, self.files.quantization, self.kv_bits]
         own += [backend.name, *map(version, ("mtplx", "mlx", "mlx-lm"))]
-        for rank, theirs in enumerate(link.gather(own)):
+        for rank, theirs in enumerate(communicator.gather(own)):
             if theirs != own:
                 raise ClusterError(
-                    f"Ranks {link.rank} and {rank} differ in weights, settings or versions: "
-                    f"{own} against {theirs}."
+                    f"Ranks {communicator.rank} and {rank} differ in weights, settings or "
+                    f"versions: {own} against {theirs}."
                 )
-        loaded = loader.load(self.located, backend, self.kv_bits, link.group)
-        link.gather("loaded")
-        return loaded if link.rank else replace(loaded, target=Leader(loaded.target, link))
+        loaded = loader.load(self.files, backend, self.kv_bits, communicator.group)
+        communicator.gather("loaded")
+        return (
+            loaded
+            if communicator.rank
+            else replace(loaded, target=TensorParallelTarget(loaded.target, communicator))
+        )
 
 
 class Model:
     """Made by `mtplx.load`. Keyword arguments are the command line's options, with underscores."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.values, self.located = plan, plan.values, plan.located
-        self.name = plan.located.pack.name
-        resolve(plan.values, plan.located, None)  # refuses bad settings before the slow part
-        self.loaded = plan.load()
-        backend, kv_bits = self.loaded.backend, plan.kv_bits
-        self.budget = plan_budget(self.loaded, plan.machine, plan.values.get("memory_budget"))
+    def __init__(self, load_config: LoadConfig) -> None:
+        self.load_config, self.values, self.files = (
+            load_config,
+            load_config.values,
+            load_config.files,
+        )
+        self.name = load_config.files.pack.name
+        resolve(
+            load_config.values, load_config.files, None
+        )  # refuses bad settings before the slow part
+        self.loaded = load_config.load()
+        backend, kv_bits = self.loaded.backend, load_config.kv_bits
+        self.budget = plan_budget(
+            self.loaded, load_config.machine, load_config.values.get("memory_budget")
+        )
         self.context_window = self.budget.context_window(
-            plan.located.context_window, plan.values.get("context_window")
+            load_config.files.context_window, load_config.values.get("context_window")
         )
         self.setup = Setup(
             model=self.name,
-            chip=plan.machine.chip,
-            memory_gb=round(plan.machine.memory / GIB),
-            quantization=plan.located.quantization + (f", {kv_bits}-bit cache" if kv_bits else ""),
-            head=plan.located.head_revision,
+            chip=load_config.machine.chip,
+            memory_gb=round(load_config.machine.memory / GIB),
+            quantization=load_config.files.quantization
+            + (f", {kv_bits}-bit cache" if kv_bits else ""),
+            head=load_config.files.head_revision,
             kernels=backend.description,
-            revision=plan.located.checkpoint.revision,
+            revision=load_config.files.checkpoint.revision,
             mlx=version("mlx"),
-            cluster=plan.cluster,
+            cluster=load_config.cluster,
         )
-        self.profile = plan.config.profile_for(self.setup)
+        self.profile = load_config.config.profile_for(self.setup)
         slower = self.profile.slower_kernels if self.profile else None
-        backend.choose_kernels(slower, plan.values.get("spec_pin"))
+        backend.choose_kernels(slower, load_config.values.get("spec_pin"))
         self.engine = self.new_engine()
         if self.loaded.target.new_cache().resumable:
             self.engine.prefixes = PrefixCache(self.budget, self.loaded.tokenizer)
@@ -134,7 +147,7 @@ class Model:
 
     def new_engine(self) -> Engine:
         """An engine over the same weights that has learnt nothing from earlier rounds."""
-        policy = Policy(self.profile.cost_shares if self.profile else None)
+        policy = DraftPolicy(self.profile.cost_shares if self.profile else None)
         return Engine(self.loaded, self.context_window, policy)
 
     def cache_on_disk(self, capacity: int) -> None:
@@ -148,7 +161,9 @@ class Model:
             setup.mlx,
         )
         try:
-            if self.engine.prefixes and not self.plan.link:  # each rank has a share of a prefix
+            if (
+                self.engine.prefixes and not self.load_config.communicator
+            ):  # each rank has a share of a prefix
                 self.engine.prefixes.attach(
                     DiskStore(folder, repr((*made_by, version("mtplx"))), capacity)
                 )
@@ -165,7 +180,7 @@ class Model:
         self.loaded.backend.release_memory()
 
     def reload(self) -> None:
-        loaded = loader.load(self.located, self.loaded.backend, self.plan.kv_bits)
+        loaded = loader.load(self.files, self.loaded.backend, self.load_config.kv_bits)
         self.loaded = replace(loaded, tokenizer=self.loaded.tokenizer)
         self.engine.use(self.loaded)
         if self.engine.prefixes:
@@ -174,12 +189,12 @@ class Model:
     def advice(self) -> str | None:
         """What the user should know about the drafts that they will get."""
         speculation = self.options().speculation
-        if not self.located.head_kind:
+        if not self.files.head_kind:
             drafting = "Drafts come from the context only." if speculation.sources else ""
-            return f"{self.located.no_head()} {drafting}".strip()
+            return f"{self.files.no_head()} {drafting}".strip()
         if self.profile or speculation.steering == "fixed":
             return None
-        changed = self.plan.config.stale_because(self.setup)
+        changed = self.load_config.config.stale_because(self.setup)
         state = (
             f"'s tuning is stale ({', '.join(changed)} changed)"
             if changed
@@ -189,7 +204,7 @@ class Model:
 
     def options(self, **overrides: Any) -> Options:
         given = settings.parse(overrides, settings.GENERATION)
-        return resolve(settings.override(self.values, given), self.located, self.profile)
+        return resolve(settings.override(self.values, given), self.files, self.profile)
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text is a user's message unless `raw`; a list holds messages or token ids."""

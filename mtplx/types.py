@@ -85,7 +85,7 @@ class Speculation:
     mode: str = "ar"
     sources: tuple[str, ...] = ()
     depth: int = 0  # most drafts from the head or drafting model
-    reach: int = 0  # the same, when steered live
+    max_adaptive_depth: int = 0  # the same, when steered live
     lookup_depth: int = 0  # most drafts from the context or a grammar
     n_min: int = 0
     p_min: float = 0.0

@@ -27,7 +27,9 @@ def _no_user_config(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def steady_costs(monkeypatch):
     """No test may depend on the clock, so live control keeps to its default costs."""
-    monkeypatch.setattr("mtplx.engine.drafting.cost_model.Costs.observe", lambda *arguments: None)
+    monkeypatch.setattr(
+        "mtplx.engine.drafting.cost_model.CostModel.observe", lambda *arguments: None
+    )
 
 
 @pytest.fixture

@@ -178,7 +178,7 @@ def test_a_home_that_cannot_be_written(cli, checkpoint, tmp_path, monkeypatch, c
     (tmp_path / "home").touch()
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path / "home/cache"))
     monkeypatch.setenv("MTPLX_CONFIG", str(tmp_path / "home/config.toml"))
-    monkeypatch.setattr(packing, "LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(packing, "MIN_CACHED_BYTES", 0)
     model = mtplx.load(checkpoint())
     model.cache_on_disk(2**20)
     assert model.generate("Hi", max_tokens=3).tokens and "not be cached on disk" in caplog.text

@@ -23,7 +23,7 @@ pytestmark = [
 
 def test_logits_match_stock_mlx_lm(real):
     tokens, target = mx.array(real.encode("Why is the sky blue?")[-16:]), real.loaded.target
-    stock, _ = load_model(real.located.checkpoint.folder)
+    stock, _ = load_model(real.files.checkpoint.folder)
     stock.set_dtype(mx.float32)
     theirs = stock(tokens[None])[0]
     ours = target.logits(target.forward(tokens, [Segment(target.new_cache(), len(tokens))]).hidden)

@@ -10,7 +10,7 @@ from mtplx.options import check_depth
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, setting_row
-from mtplx.tuning.timing import Lap, Track
+from mtplx.tuning.timing import InterleavedBenchmark, PairedSample
 from mtplx.types import Options, Speculation
 
 REPLY_TOKENS = 160
@@ -19,13 +19,13 @@ REPLY_TOKENS = 160
 class Run(NamedTuple):
     """Several settings' turns over the same prompts."""
 
-    laps: list[Lap]
-    track: Track
+    samples: list[PairedSample]
+    benchmark: InterleavedBenchmark
 
     def row(self, setting: Speculation) -> Row:
-        records = self.track.records
+        records = self.benchmark.records
         same = records[setting].replies == records[PLAIN].replies
-        return {**setting_row(self.laps, setting, records[setting].total), "same_text": same}
+        return {**setting_row(self.samples, setting, records[setting].total), "same_text": same}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,14 +52,14 @@ class Bench:
         """The head alone, held at the depth that serving would use."""
         chosen = self.drafting(generation_mode="mtp")
         return replace(
-            chosen, steering="fixed", depth=chosen.depth or self.model.located.depth_default
+            chosen, steering="fixed", depth=chosen.depth or self.model.files.depth_default
         )
 
     def swept_depths(self) -> list[int]:
-        located, experimental = self.model.located, self.model.values.get("experimental", False)
+        files, experimental = self.model.files, self.model.values.get("experimental", False)
         self.drafting(generation_mode="mtp")  # says why, if there is no head
-        depths = sorted(set(self.depths or range(located.depth_max + 1)) - {0})
-        check_depth(max(depths, default=0), located, experimental)
+        depths = sorted(set(self.depths or range(files.depth_max + 1)) - {0})
+        check_depth(max(depths, default=0), files, experimental)
         return depths
 
     def mixed(self) -> Sequence[Prompt]:
@@ -80,13 +80,13 @@ class Bench:
         """Plain decoding always runs too. `prompts` are Prompts or token ids."""
         field = list(dict.fromkeys([PLAIN, *settings]))
         encoded = [self.model.encode(p.content if isinstance(p, Prompt) else p) for p in prompts]
-        track = Track(self.model, options or self.options())
-        laps: list[Lap] = []
-        track.warm(field, encoded[0][-32:])
+        benchmark = InterleavedBenchmark(self.model, options or self.options())
+        samples: list[PairedSample] = []
+        benchmark.warm(field, encoded[0][-32:])
         for number, prompt in enumerate(encoded * self.repeats, start=1):
             self.progress(f"Prompt {number} of {len(encoded) * self.repeats}")
-            laps += track.laps(prompt, lambda: field)
-        return Run(laps, track)
+            samples += benchmark.samples(prompt, lambda: field)
+        return Run(samples, benchmark)
 
 
 class Harness(NamedTuple):

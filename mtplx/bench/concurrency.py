@@ -12,7 +12,7 @@ from mtplx.stats import Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
-from mtplx.tuning.timing import TURN_TOKENS, Turn
+from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing
 
 STREAMS = (1, 2, 4)
 
@@ -24,7 +24,7 @@ class Side:
         self._engine, self.sequences, self._streams = engine, sequences, streams
         self._done = 0
 
-    def turn(self, goal: int) -> Turn | None:
+    def turn(self, goal: int) -> Timing | None:
         """Prompts are read off the clock. Once too few replies are left, the side runs no more."""
         before, seconds = self._done, 0.0
         while self._done < goal:
@@ -38,7 +38,7 @@ class Side:
             started = time.perf_counter()
             self._done += sum(len(piece.tokens) for piece in self._engine.step(running))
             seconds += time.perf_counter() - started
-        return Turn(self._done - before, seconds)
+        return Timing(self._done - before, seconds)
 
 
 def concurrency(bench: Bench) -> list[Row]:
@@ -53,16 +53,16 @@ def concurrency(bench: Bench) -> list[Row]:
             sides[streams, name] = Side(
                 engine, [engine.start(p, options) for p in prompts], streams
             )
-    laps: list[dict[tuple[int, str], Turn]] = []
+    samples: list[dict[tuple[int, str], Timing]] = []
     bench.progress("Timing in turns")
     while True:
         turns = {
-            key: side.turn((len(laps) + 1) * TURN_TOKENS * counts[-1] // 2)
+            key: side.turn((len(samples) + 1) * TOKENS_PER_SAMPLE * counts[-1] // 2)
             for key, side in sides.items()
         }
-        if not (lap := {key: turn for key, turn in turns.items() if turn}):
+        if not (sample := {key: turn for key, turn in turns.items() if turn}):
             break
-        laps.append(lap)
+        samples.append(sample)
     rows = []
     for (streams, name), side in sides.items():
         pairs = zip(side.sequences, sides[1, "plain"].sequences, strict=True)
@@ -71,10 +71,10 @@ def concurrency(bench: Bench) -> list[Row]:
             {
                 "streams": streams,
                 "drafter": name,
-                **interval("tok_s", statistics.speed(laps, (streams, name))),
-                **interval("speedup", statistics.speedup(laps, (streams, name), (1, "plain"))),
+                **interval("tok_s", statistics.speed(samples, (streams, name))),
+                **interval("speedup", statistics.speedup(samples, (streams, name), (1, "plain"))),
                 **interval(
-                    "over_plain", statistics.speedup(laps, (streams, name), (streams, "plain"))
+                    "over_plain", statistics.speedup(samples, (streams, name), (streams, "plain"))
                 ),
                 "acceptance": total.acceptance,
                 "tokens_per_forward": total.tokens_per_forward,

@@ -11,7 +11,7 @@ from mtplx.stats import ratio
 from mtplx.tuning.results import Row
 from mtplx.types import OptionError
 
-LONGEST_LINE = 4096  # characters; longer ones are read in parts, and hold no figures of ours
+MAX_LINE_LENGTH = 4096  # characters; longer ones are read in parts, and hold no figures of ours
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _COUNT = r"(\d{1,15})"
 _N = r"(\d{1,15}(?:[.,]\d{1,15})?)"
@@ -57,7 +57,7 @@ def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as raw:
             file = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace")
-            while line := file.readline(LONGEST_LINE):
+            while line := file.readline(MAX_LINE_LENGTH):
                 yield _COLOUR.sub("", line)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from error

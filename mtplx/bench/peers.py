@@ -41,17 +41,17 @@ def mlx_lm_side(model: Model) -> Side:
 
     from mtplx.models.families import family_for
 
-    located, backend = model.located, StockBackend()
-    classes = family_for(located.checkpoint.config).classes
+    files, backend = model.files, StockBackend()
+    classes = family_for(files.checkpoint.config).classes
     weights, config = load_model(
-        located.checkpoint.folder,
+        files.checkpoint.folder,
         lazy=True,
         get_model_classes=classes,
-        trust_remote_code=located.trust_remote_code,
+        trust_remote_code=files.trust_remote_code,
     )
     if not backend.on_gpu:
         weights.set_dtype(mx.float32)  # its faster type there
-    backend.prepare(weights, None if "quantization" in config else located.bits)
+    backend.prepare(weights, None if "quantization" in config else files.bits)
 
     def side(messages: list[Any], options: Options) -> Iterator[int]:
         s, tokenizer = options.sampling, model.loaded.tokenizer.wrapped
@@ -120,27 +120,27 @@ def peers(bench: Bench) -> list[Row]:
     model, options = bench.model, bench.options()
     servers = {name: server_side(url) for name, url in (bench.peers or {}).items()}
     sides = {BASELINE: _ours(model, PLAIN)}
-    if model.located.head_kind:
+    if model.files.head_kind:
         tuned = bench.drafting(generation_mode="mtp")
         sides[f"mtplx mtp, depth {tuned.depth}"] = _ours(model, tuned)
     sides |= {"mtplx auto": _ours(model, bench.drafting(generation_mode="auto")), **servers}
     for side in sides.values():
         list(side([{"role": "user", "content": "Count to ten."}], replace(options, max_tokens=16)))
-    if not model.plan.link:  # it would load the whole model here
+    if not model.load_config.communicator:  # it would load the whole model here
         sides["mlx-lm"] = mlx_lm_side(model)
-    prompts, laps = list(bench.mixed()) * bench.repeats, []
+    prompts, samples = list(bench.mixed()) * bench.repeats, []
     for number, (_, content) in enumerate(prompts):
         bench.progress(f"Prompt {number + 1} of {len(prompts)}")
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         skips = number >= SLOW_PEER_PROMPTS and not model.loaded.backend.on_gpu
         names = [name for name in sides if not (skips and name == "mlx-lm")]
         order = names[number % len(names) :] + names[: number % len(names)]
-        laps.append({name: decode_time(sides[name](messages, options)) for name in order})
+        samples.append({name: decode_time(sides[name](messages, options)) for name in order})
     return [
         {
             "side": name,
-            **interval("tok_s", statistics.speed(laps, name)),
-            **interval("speedup", statistics.speedup(laps, name, BASELINE)),
+            **interval("tok_s", statistics.speed(samples, name)),
+            **interval("speedup", statistics.speedup(samples, name, BASELINE)),
         }
         for name in sides
     ]

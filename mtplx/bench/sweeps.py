@@ -28,7 +28,7 @@ def depth_sweep(bench: Bench) -> list[Row]:
 
 def drafter_sweep(bench: Bench) -> list[Row]:
     """`auto` against each fixed depth and against n-grams alone, on each kind of text."""
-    depths = bench.swept_depths() if bench.model.located.head_kind else []
+    depths = bench.swept_depths() if bench.model.files.head_kind else []
     named = {"plain": PLAIN} | {f"depth {depth}": fixed(bench.model, depth) for depth in depths}
     named["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
     named["auto"] = bench.drafting(generation_mode="auto")
@@ -39,11 +39,11 @@ def drafter_sweep(bench: Bench) -> list[Row]:
         for kind, run in runs.items()
         for name, setting in named.items()
     ]
-    laps = [lap for run in runs.values() for lap in run.laps]
+    samples = [sample for run in runs.values() for sample in run.samples]
     for name, setting in named.items():
-        first, *rest = (run.track.records[setting].total for run in runs.values())
+        first, *rest = (run.benchmark.records[setting].total for run in runs.values())
         same = all(row["same_text"] for row in rows if row["drafter"] == name)
-        whole = setting_row(laps, setting, sum(rest, first))
+        whole = setting_row(samples, setting, sum(rest, first))
         rows.append({"workload": "all", "drafter": name, **whole, "same_text": same})
     return rows
 
@@ -85,7 +85,7 @@ def context_sweep(bench: Bench) -> list[Row]:
         padding = tokenizer.decode((filler * (needed // len(filler) + 1))[:needed])
         run = bench.run(settings, [model.encode(f"{padding}\n\n{question}")], options)
         for setting in (PLAIN, *settings):
-            total = run.track.records[setting].total
+            total = run.benchmark.records[setting].total
             timings = {"ttft_s": total.ttft_s / bench.repeats, "prompt_tok_s": total.prompt_tok_s}
             rows.append({"context": context, **run.row(setting), **timings})
     return rows
@@ -94,7 +94,7 @@ def context_sweep(bench: Bench) -> list[Row]:
 def length_sweep(bench: Bench) -> list[Row]:
     """The wall clock along one reply that runs on past its end token."""
     lengths, named = sorted(bench.sizes or LENGTHS), {"plain": PLAIN}
-    if bench.model.located.head_kind:
+    if bench.model.files.head_kind:
         named["head"] = bench.head_at_depth()
     named["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
     named["auto"] = bench.drafting(generation_mode="auto")
@@ -102,21 +102,30 @@ def length_sweep(bench: Bench) -> list[Row]:
     run = replace(bench, repeats=1).run(list(named.values()), bench.mixed()[:1], options)
     plain, rows = _wall_clock(run, PLAIN), []
     for name, setting in named.items():
-        clock, total = _wall_clock(run, setting), run.track.records[setting].total
+        clock, total = _wall_clock(run, setting), run.benchmark.records[setting].total
         behind = [n for n in range(min(len(clock), len(plain))) if clock[n] > plain[n]]
         break_even = None if behind[-1:] == [len(clock) - 1] else max(behind, default=-1) + 2
         for length in (n for n in lengths if n <= min(len(clock), len(plain))):
-            done = accumulate((lap[PLAIN].tokens for lap in run.laps if PLAIN in lap), initial=1)
-            laps = [lap for lap, before in zip(run.laps, done, strict=False) if before < length]
+            done = accumulate(
+                (sample[PLAIN].tokens for sample in run.samples if PLAIN in sample), initial=1
+            )
+            samples = [
+                sample for sample, before in zip(run.samples, done, strict=False) if before < length
+            ]
             timings = {"ttft_s": clock[0], "wall_s": clock[length - 1], "break_even": break_even}
             rows.append(
-                {"drafter": name, "length": length, **setting_row(laps, setting, total), **timings}
+                {
+                    "drafter": name,
+                    "length": length,
+                    **setting_row(samples, setting, total),
+                    **timings,
+                }
             )
     return rows
 
 
 def _wall_clock(run: Run, setting: Speculation) -> list[float]:
     """When each token arrived, with a turn's time spread evenly over its tokens."""
-    turns = [lap[setting] for lap in run.laps if setting in lap]
+    turns = [sample[setting] for sample in run.samples if setting in sample]
     gaps = [seconds / tokens for tokens, seconds in turns for _ in range(tokens)]
-    return list(accumulate(gaps, initial=run.track.records[setting].stats[0].ttft_s))
+    return list(accumulate(gaps, initial=run.benchmark.records[setting].stats[0].ttft_s))

@@ -25,7 +25,7 @@ BEAT = 0.1  # seconds between signs of life while idle
 FIRST_BYTES = 512  # of a message; most fit, and need only one exchange
 
 
-class Link:
+class Communicator:
     def __init__(self) -> None:
         stated = os.environ.get("MTPLX_CLUSTER_TIMEOUT", "").strip() or DEFAULT_TIMEOUT
         self._timeout = settings.parse_one("MTPLX_CLUSTER_TIMEOUT", v.number(1), stated)

@@ -14,10 +14,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.cluster.communicator import BEAT, Link
+from mtplx.cluster.communicator import BEAT, Communicator
 from mtplx.kernels.interface import Arrays, Run, Snapshot, to_list
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import Features, Segment, Target
+from mtplx.models.target import HiddenStates, Segment, Target
 
 TAG = "number"  # within a snapshot
 
@@ -74,18 +74,18 @@ class MirroredCache(ModelCache):
         self._orders.add("restore", self.number, numbered, state[TAG].item() if state else None)
 
 
-class Leader(Target):
-    def __init__(self, share: Target, link: Link) -> None:
+class TensorParallelTarget(Target):
+    def __init__(self, share: Target, communicator: Communicator) -> None:
         super().__init__(share.model, share.layers)
-        self._link, self._orders = link, Orders()
-        link.keep_alive(self._orders.take)
+        self._communicator, self._orders = communicator, Orders()
+        communicator.keep_alive(self._orders.take)
 
     def new_cache(self) -> ModelCache:
         return MirroredCache(super().new_cache(), self._orders)
 
     def forward(
         self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> Features:
+    ) -> HiddenStates:
         """Not lazy: a rank that skipped an unused sum would leave the others waiting for it."""
         caches: list[Any] = [segment.cache for segment in segments]
         order = [
@@ -93,20 +93,20 @@ class Leader(Target):
             to_list(tokens),
             [[c.number, s.rows] for c, s in zip(caches, segments, strict=True)],
         ]
-        with self._link.exchange():
-            self._link.broadcast([*self._orders.take(), order])
+        with self._communicator.exchange():
+            self._communicator.broadcast([*self._orders.take(), order])
             features = super().forward(tokens, segments, taps)
             mx.eval(features.hidden)
         return features
 
 
-def follow(share: Target, link: Link) -> None:
+def follow(share: Target, communicator: Communicator) -> None:
     """Until rank 0 closes the link."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 may have replies to finish
     held: dict[int, Any] = {}
     while True:
-        with link.exchange():
-            if (orders := link.broadcast()) is None:
+        with communicator.exchange():
+            if (orders := communicator.broadcast()) is None:
                 return
             for order in orders:
                 _obey(share, held, *order)

@@ -76,7 +76,7 @@ def bench(
             )
         )
     setup = model.setup
-    title = f"{model.name}, {setup.quantization}, on {model.plan.machine} ({setup.kernels})"
+    title = f"{model.name}, {setup.quantization}, on {model.load_config.machine} ({setup.kernels})"
     if as_json:
         machine = {
             "chip": setup.chip,

@@ -41,10 +41,10 @@ def forge(
     out = out.expanduser()
     check_destination(out, force)
     own = read_prompts(prompts) if prompts else []
-    plan = shared.plan(given)
+    load_config = shared.load_config(given)
     try:
         with output.progress() as progress:
-            card = job.forge(plan, out, minutes, own, keep_work, progress)
+            card = job.forge(load_config, out, minutes, own, keep_work, progress)
     except KeyboardInterrupt:
         click.echo("Stopped. Run the same command again to resume.", err=True)
         raise

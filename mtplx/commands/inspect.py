@@ -13,8 +13,10 @@ def inspect(name: str | None, as_json: bool, **given: Any) -> None:
     """Explain a checkpoint and its head, and say what is wrong with them."""
     from mtplx.models import inspection
 
-    plan = shared.plan({**given, "model": name or given["model"]}, must_fit=False, download=False)
-    facts = inspection.inspect(plan.located, plan.machine)
+    load_config = shared.load_config(
+        {**given, "model": name or given["model"]}, must_fit=False, download=False
+    )
+    facts = inspection.inspect(load_config.files, load_config.machine)
     if as_json:
         return output.print_json(facts)
     head = facts.pop("head") or {"kind": "none"}

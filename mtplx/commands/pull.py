@@ -12,9 +12,9 @@ from mtplx.commands import output, shared
 @shared.flags(shared.only("model", "head", "quantize", "trust_remote_code"))
 def pull(name: str | None, force: bool, as_json: bool, **given: Any) -> None:
     """Download a model and its head. Run it again to resume."""
-    located = shared.plan({**given, "model": name or given["model"]}, must_fit=not force).located
-    folder = str(located.checkpoint.folder)
-    if not located.head_kind:
-        click.echo(located.no_head(), err=True)
-    result = {"model": located.pack.name, "folder": folder, "head": located.head_kind}
+    files = shared.load_config({**given, "model": name or given["model"]}, must_fit=not force).files
+    folder = str(files.checkpoint.folder)
+    if not files.head_kind:
+        click.echo(files.no_head(), err=True)
+    result = {"model": files.pack.name, "folder": folder, "head": files.head_kind}
     output.print_json(result) if as_json else click.echo(folder)

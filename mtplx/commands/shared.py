@@ -15,7 +15,7 @@ from mtplx.settings import parsers as v
 from mtplx.settings import schema as settings
 
 if TYPE_CHECKING:
-    from mtplx.model import Model, Plan
+    from mtplx.model import LoadConfig, Model
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -74,11 +74,11 @@ def parsed_by(parse: v.Parser) -> Callable[[click.Context, click.Parameter, Any]
     return lambda context, parameter, value: settings.parse_one(parameter.opts[0], parse, value)
 
 
-def plan(given: Mapping[str, Any], **how: Any) -> "Plan":
+def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":
     values = settings.parse(given, label=settings.flag)
-    from mtplx.model import Plan
+    from mtplx.model import LoadConfig
 
-    return Plan(values, **how)
+    return LoadConfig(values, **how)
 
 
 def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
@@ -86,17 +86,17 @@ def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def lead_or_follow(**arguments: Any) -> None:
-        link = cluster.join()
-        if link and link.rank:
+        communicator = cluster.join()
+        if communicator and communicator.rank:
             from mtplx.cluster.tensor_parallel import follow
 
             given = {name: arguments.get(name) for name in settings.LOADING}
-            return follow(plan(given, link=link).load().target, link)
+            return follow(load_config(given, communicator=communicator).load().target, communicator)
         try:
             command(**arguments)
         finally:
-            if link:
-                link.close()
+            if communicator:
+                communicator.close()
 
     return lead_or_follow
 
@@ -104,11 +104,11 @@ def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
 def load(given: Mapping[str, Any], advise: bool = True) -> "Model":
     gc.disable()  # imports and loading make many objects and little garbage
     try:
-        planned = plan(given, link=cluster.join())
+        config = load_config(given, communicator=cluster.join())
         from mtplx.model import Model
 
         gc.freeze()  # or each full collection walks through every library; the model stays outside
-        model = Model(planned)
+        model = Model(config)
     finally:
         gc.enable()
     if advise and (advice := model.advice()):

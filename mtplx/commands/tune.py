@@ -51,15 +51,15 @@ def tune(
 
     texts = read_prompts(prompts) if prompts else TUNING_PROMPTS
     model = shared.load(given, advise=False)
-    located, experimental = model.located, model.values.get("experimental", False)
-    if not located.head_kind:
-        raise OptionError(f"There is nothing to tune: {located.no_head()}")
+    files, experimental = model.files, model.values.get("experimental", False)
+    if not files.head_kind:
+        raise OptionError(f"There is nothing to tune: {files.no_head()}")
     tried = depths or range(
-        1, 1 + (max(MAX_DEPTH, located.depth_max) if experimental else located.depth_max)
+        1, 1 + (max(MAX_DEPTH, files.depth_max) if experimental else files.depth_max)
     )
     if not any(tried):
         raise OptionError("There is nothing to tune: no depth above 0 is allowed or was asked for.")
-    check_depth(max(tried), located, experimental)
+    check_depth(max(tried), files, experimental)
     asked_for_more = retune or no_save or depths or prompts or experimental
     if (profile := model.profile) and profile.candidates and not asked_for_more:
         click.echo(f"Tuned on {profile.tuned_at}. --retune measures again.", err=True)
@@ -67,7 +67,9 @@ def tune(
     else:
         if not no_save:
             check_writable(config_file())
-        click.echo(f"Tuning {model.name} on {model.plan.machine} ({model.setup.kernels})", err=True)
+        click.echo(
+            f"Tuning {model.name} on {model.load_config.machine} ({model.setup.kernels})", err=True
+        )
         with output.progress() as progress:
             tuning = Tuner(model, texts, budget, progress).tune(tried)
         report = {**tuning.profile.to_dict(), **tuning.report}

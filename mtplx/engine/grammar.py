@@ -88,7 +88,7 @@ class Matcher:
     def forced(self) -> list[int]:
         return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
 
-    def mend(self, guesses: Sequence[int], most: int) -> tuple[list[int], int]:
+    def constrain_draft(self, guesses: Sequence[int], most: int) -> tuple[list[int], int]:
         """Guesses up to the first that the grammar forbids, then what it forces; and how many
         of these were guesses."""
         start, kept = self.consumed, 0

@@ -14,7 +14,7 @@ REPETITION_WINDOW = 64  # tokens, as in llama.cpp
 THINKING_LOOKBACK = 8  # a template that opens the thinking block does so within this many tokens
 
 
-class Thinking(NamedTuple):
+class ReasoningState(NamedTuple):
     """Where a reply stands in its thinking block."""
 
     opener: int | None
@@ -23,7 +23,7 @@ class Thinking(NamedTuple):
     spent: int = 0
     closing: int = 0  # tokens of the closer written so far
 
-    def after(self, token: int) -> "Thinking":
+    def after(self, token: int) -> "ReasoningState":
         if not self.open:
             return self._replace(open=token == self.opener)
         closing = self.closing + 1 if token == self.closer[self.closing] else 0
@@ -32,15 +32,15 @@ class Thinking(NamedTuple):
         return self._replace(spent=self.spent + 1, closing=closing)
 
 
-def thinking_after(prompt: Sequence[int], tokenizer: Tokenizer) -> Thinking:
+def thinking_after(prompt: Sequence[int], tokenizer: Tokenizer) -> ReasoningState:
     opener = tokenizer.wrapped.think_start_tokens
-    state = Thinking(opener[0] if opener else None, tokenizer.wrapped.think_end_tokens or ())
+    state = ReasoningState(opener[0] if opener else None, tokenizer.wrapped.think_end_tokens or ())
     for token in prompt[-THINKING_LOOKBACK:]:
         state = state.after(token)
     return state._replace(spent=0)
 
 
-class Rules:
+class LogitsProcessor:
     @staticmethod
     def apply_to(options: Options) -> bool:
         return bool(

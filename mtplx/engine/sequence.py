@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mtplx.engine.grammar import Matcher
-from mtplx.engine.logits_processor import Rules, thinking_after
+from mtplx.engine.logits_processor import LogitsProcessor, thinking_after
 from mtplx.engine.output.text import Detokenizer, StopStrings
-from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.loader import Loaded
-from mtplx.models.target import Features
+from mtplx.models.loader import LoadedModel
+from mtplx.models.target import HiddenStates
 from mtplx.stats import Logprob, Piece, Result, Stats
 from mtplx.types import FinishReason, Options
 
@@ -30,25 +30,25 @@ class Draft(NamedTuple):
 NO_DRAFT = Draft(mx.array([], mx.int32), ())
 NO_CACHE = ModelCache([])
 # Unfused attention stores a score for each row and position, so chunks shrink as a prompt grows.
-MOST_SCORES = 2**24
+MAX_SCORES = 2**24
 
 
-class Verdict(NamedTuple):
+class AcceptResult(NamedTuple):
     """What a round settled for one sequence."""
 
     tokens: list[int]  # the accepted drafts, then the target's own; none during prefill
     draft: Draft
-    features: Features  # of every row in the pass, kept or not
+    features: HiddenStates  # of every row in the pass, kept or not
     logprobs: tuple[Logprob, ...] = ()
     error: Exception | None = None  # ends this sequence and no other
 
 
 class Sequence:
-    def __init__(self, model: Loaded, prompt: list[int], options: Options, limit: int) -> None:
+    def __init__(self, model: LoadedModel, prompt: list[int], options: Options, limit: int) -> None:
         """`limit` is the most tokens to generate."""
         self.options, self.tokens = options, list(prompt)
         self._started: float | None = None
-        self.forget()
+        self.free_caches()
         speculation, tokenizer, size = options.speculation, model.tokenizer, model.vocabulary_size
         self.stats = Stats(
             backend=model.backend.name,
@@ -56,7 +56,11 @@ class Sequence:
             prompt_tokens=len(prompt),
             ranks=model.ranks,
         )
-        self.rules = Rules(options, prompt, tokenizer, size) if Rules.apply_to(options) else None
+        self.rules = (
+            LogitsProcessor(options, prompt, tokenizer, size)
+            if LogitsProcessor.apply_to(options)
+            else None
+        )
         self.draft_matcher = (
             Matcher(speculation.grammar, tokenizer, size) if speculation.grammar else None
         )
@@ -72,14 +76,14 @@ class Sequence:
         self._text: list[str] = []
         self._logprobs: list[Logprob] = []
 
-    def forget(self) -> None:
+    def free_caches(self) -> None:
         """Let go of all that can be worked out again from the tokens."""
         self.decoding = False  # until a pass has produced a token
         self.cache = NO_CACHE
         self.cached = 0  # how many of `tokens` the cache holds
         self.drafting: dict[str, Any] = {}  # each drafter's own state
         self.caches = NO_CACHE  # the trunk's and the head's, for snapshots
-        self.pauses: list[int] = []  # where prefill stops for a snapshot, in order
+        self.snapshot_positions: list[int] = []  # where prefill stops for a snapshot, in order
 
     def attach(self, cache: ModelCache) -> None:
         """Done on the engine's thread. The clock starts here, after any wait in a queue."""
@@ -110,21 +114,23 @@ class Sequence:
 
     def next_feed(self, chunk: int) -> int:
         """How many prompt tokens the next pass takes."""
-        chunk = min(chunk, MOST_SCORES // (self.cached + 1) + 1)
-        ahead = (pause - self.cached for pause in self.pauses if pause > self.cached)
+        chunk = min(chunk, MAX_SCORES // (self.cached + 1) + 1)
+        ahead = (pause - self.cached for pause in self.snapshot_positions if pause > self.cached)
         return min(chunk, next(ahead, self.pending))
 
-    def draw(self, ahead: int) -> Draw:
+    def draw(self, ahead: int) -> SamplingParams:
         """How to sample the token `ahead` places after the next one."""
         sampling = self.options.sampling
         key = noise_key(self._seed, len(self.tokens) + ahead) if sampling.temperature else 0
-        return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key)
+        return SamplingParams(
+            sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, key
+        )
 
     def fresh_key(self, purpose: str, ahead: int) -> int:
         """Noise that no other draw shares, in this round or any other."""
         return noise_key(self.draw(0).key + int.from_bytes(purpose.encode()), ahead)
 
-    def commit(self, verdict: Verdict) -> Piece:
+    def commit(self, verdict: AcceptResult) -> Piece:
         """Take a verdict's tokens, up to the one that ends the reply, and roll back the rest."""
         self.error = verdict.error
         start, texts, finish = len(self.tokens), [], None

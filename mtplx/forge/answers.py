@@ -13,15 +13,15 @@ from mtplx.engine.round.engine import Engine
 from mtplx.engine.sequence import Sequence
 from mtplx.forge.examples import Example, Stored
 from mtplx.forge.prompts import HELD_OUT_EVERY
-from mtplx.forge.start import tapped_layers
+from mtplx.forge.start import aux_layers
 from mtplx.model import Model
-from mtplx.models.target import Features
+from mtplx.models.target import HiddenStates
 from mtplx.types import Options, Sampling
 
 ANSWER_TOKENS = 256
-MOST_PROMPT_TOKENS = 1024
-MOST_HELD_OUT = 48
-LEAST_BATCH, MOST_BATCH = 4, 64
+MAX_PROMPT_TOKENS = 1024
+MAX_HELD_OUT = 48
+MIN_BATCH, MAX_BATCH = 4, 64
 ANSWER_SECONDS = 60  # an interrupt loses the answers under way, so a batch should take no longer
 PROBE_TOKENS = 64
 # Low temperatures resemble greedy text; higher ones cover more of the language.
@@ -36,17 +36,17 @@ class _Answer:
     states: list[Any] = field(default_factory=list)
 
 
-class Answerer:
+class DataGenerator:
     def __init__(self, model: Model, prompts: Prompts, done: list[Stored]) -> None:
         """It goes on from the answers that are `done`, with other prompts."""
         self._engine = Engine(model.loaded, model.context_window)
-        self._engine.taps = tapped_layers(len(model.loaded.target.layers))
+        self._engine.taps = aux_layers(len(model.loaded.target.layers))
         self._running: dict[Sequence, _Answer] = {}
         self.started, self._prompts = len(done), prompts(len(done), False)
         first = sum(example.held_out for example in done)
-        self._held_out = itertools.islice(prompts(0, True), first, MOST_HELD_OUT)
+        self._held_out = itertools.islice(prompts(0, True), first, MAX_HELD_OUT)
         self.tok_s = self._probe(min(PROBE_TOKENS, model.context_window - 1))
-        batch = min(MOST_BATCH, max(LEAST_BATCH, self.tok_s * ANSWER_SECONDS // ANSWER_TOKENS))
+        batch = min(MAX_BATCH, max(MIN_BATCH, self.tok_s * ANSWER_SECONDS // ANSWER_TOKENS))
         self._batch, self._budget = int(batch), model.budget
         width = model.loaded.target.model.args.hidden_size
         self.token_bytes = 2 * width * (1 + len(self._engine.taps))
@@ -60,7 +60,7 @@ class Answerer:
 
     def _has_room(self) -> bool:
         longest = [s.stats.prompt_tokens + ANSWER_TOKENS for s in self._running]
-        needed = sum(map(self._budget.sequence, [*longest, MOST_PROMPT_TOKENS + ANSWER_TOKENS]))
+        needed = sum(map(self._budget.sequence, [*longest, MAX_PROMPT_TOKENS + ANSWER_TOKENS]))
         return not longest or (len(longest) < self._batch and needed <= self._budget.caches)
 
     def _start(self) -> None:
@@ -97,7 +97,7 @@ class Answerer:
         return examples
 
 
-def _states(features: Features) -> mx.array:
+def _states(features: HiddenStates) -> mx.array:
     """Taps are stored normalised, as the head reads them, or they could overflow float16."""
     taps = [mx.fast.rms_norm(tap, None, 1e-6) for _, tap in sorted(features.taps.items())]
     return mx.stack([features.hidden, *taps], axis=1).astype(mx.float16)

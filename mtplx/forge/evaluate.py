@@ -10,7 +10,7 @@ from mtplx.forge.examples import Example, Stored
 from mtplx.forge.unroll import copy_levels, make_batch, unroll
 from mtplx.kernels.interface import to_numpy
 from mtplx.models.heads.mtp import HeadModule
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 
 DEPTH = 3
 SCALES = np.geomspace(0.25, 4, 49)
@@ -33,12 +33,14 @@ class Acceptance(NamedTuple):
     tokens_per_forward: float
 
 
-def draft(head: HeadModule, model: Loaded, examples: list[Stored], common: Any) -> list[Drafts]:
+def draft(
+    head: HeadModule, model: LoadedModel, examples: list[Stored], common: Any
+) -> list[Drafts]:
     """`common` is the head's draft vocabulary."""
     return [_draft(head, model, stored.read(), common) for stored in examples]
 
 
-def _draft(head: HeadModule, model: Loaded, example: Example, common: Any) -> Drafts:
+def _draft(head: HeadModule, model: LoadedModel, example: Example, common: Any) -> Drafts:
     training, ids = model.backend.training(), np.union1d(common, example.tokens)
     batch, levels = make_batch([example], model.target.embed), copy_levels(example, ids)
     states = mx.concatenate([batch.wanted, *unroll(head, batch, DEPTH, training)])

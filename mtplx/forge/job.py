@@ -13,13 +13,13 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mtplx.forge import evaluate, prompts
-from mtplx.forge.answers import MOST_PROMPT_TOKENS, Answerer, Prompts
+from mtplx.forge.answers import MAX_PROMPT_TOKENS, DataGenerator, Prompts
 from mtplx.forge.examples import Example, Stored, add_shard, stored_in, tokens_by_frequency
 from mtplx.forge.pack import Card, rounded, write_pack
 from mtplx.forge.start import regress
 from mtplx.forge.train import Trainer
 from mtplx.forge.work import Work, claim
-from mtplx.model import Model, Plan
+from mtplx.model import LoadConfig, Model
 from mtplx.models.families.llama import Llama
 from mtplx.tuning.prompts import Prompt
 from mtplx.types import ContextError, ModelError, OptionError
@@ -27,8 +27,8 @@ from mtplx.types import ContextError, ModelError, OptionError
 log = logging.getLogger(__name__)
 
 ANSWER_SHARE = 0.58  # of the time, which leaves about two passes over the answers
-REGRESSION_SHARE, MOST_REGRESSION_SECONDS = 0.08, 60  # of the time for training
-SAVE_SECONDS, MOST_SHARD_BYTES = 20, 2**28
+REGRESSION_SHARE, MAX_REGRESSION_SECONDS = 0.08, 60  # of the time for training
+SAVE_SECONDS, MAX_SHARD_BYTES = 20, 2**28
 EVALUATION_COST = 3.5  # of a held-out row, as a multiple of a row in a step of training
 HOPELESS_PROMPTS = 200
 SPARE_SHARE = 0.02  # for the imports before the clock starts, and for a slow evaluation
@@ -39,18 +39,27 @@ Report = Callable[[str, float], None]  # what is going on, and the share of the 
 
 
 def forge(
-    plan: Plan, out: Path, minutes: float, own: Sequence[Prompt], keep_work: bool, report: Report
+    load_config: LoadConfig,
+    out: Path,
+    minutes: float,
+    own: Sequence[Prompt],
+    keep_work: bool,
+    report: Report,
 ) -> Card:
-    started, checkpoint = time.monotonic(), plan.located.checkpoint
+    started, checkpoint = time.monotonic(), load_config.files.checkpoint
     if not Llama.covers(checkpoint.config) or checkpoint.config.get("hidden_size", 0) % 32:
         raise ModelError(
             f"Heads can be forged for dense models of the types {', '.join(Llama.model_types)}, "
             f"with full attention and a width that 32 divides. {checkpoint.name} "
             f"({checkpoint.model_type}) is not one."
         )
-    made_from = checkpoint.revision, plan.located.quantization, [prompt.content for prompt in own]
+    made_from = (
+        checkpoint.revision,
+        load_config.files.quantization,
+        [prompt.content for prompt in own],
+    )
     with claim(out, hashlib.sha256(repr(made_from).encode()).hexdigest(), started) as work:
-        job = Job(Model(plan), work, 60 * minutes, report)
+        job = Job(Model(load_config), work, 60 * minutes, report)
         if end := work.answer_until(ANSWER_SHARE * 60 * minutes):
             job.answer(_prompts(job.model, own), end)
         card = job.train_and_write(out, "your prompts" if own else "built-in prompts")
@@ -65,7 +74,7 @@ def _prompts(model: Model, own: Sequence[Prompt]) -> Prompts:
         if not tokenizer.template:
             raise OptionError(f"{model.name} has no chat template, so give it --prompts of text.")
         return functools.partial(prompts.built_in, tokenizer)
-    longest, fitting = min(MOST_PROMPT_TOKENS, model.context_window - 3), []
+    longest, fitting = min(MAX_PROMPT_TOKENS, model.context_window - 3), []
     for prompt in own:
         try:
             fitting.append(tuple(model.encode(prompt.content, raw=not tokenizer.template)))
@@ -93,26 +102,26 @@ class Job:
     def answer(self, source: Prompts, end: float) -> None:
         """Goes over its time only while there is too little to train and test on."""
         work, done = self._work, list(stored_in(self._work.folder))
-        answerer = Answerer(self.model, source, done)
+        generator = DataGenerator(self.model, source, done)
         width = self.model.loaded.target.model.args.hidden_size
-        data = max(0, end - work.spent) * answerer.tok_s * answerer.token_bytes
+        data = max(0, end - work.spent) * generator.tok_s * generator.token_bytes
         work.check_room(data + CHECKPOINT_BYTES * width**2)
         sides, tokens = {e.held_out for e in done}, sum(len(e.tokens) for e in done)
         self._say(f"Answering prompts, {tokens:,} tokens so far")
         while work.spent < end or len(sides) < 2:
             fresh: list[Example] = []
             until = work.spent + min(SAVE_SECONDS, max(end - work.spent, 1))
-            while work.spent < until and sum(e.states.nbytes for e in fresh) < MOST_SHARD_BYTES:
-                fresh += answerer.step()
+            while work.spent < until and sum(e.states.nbytes for e in fresh) < MAX_SHARD_BYTES:
+                fresh += generator.step()
             if work.spent >= end:
-                fresh += answerer.finish()
+                fresh += generator.finish()
             if fresh:
                 add_shard(work.folder, fresh)
                 work.note()
             sides |= {e.held_out for e in fresh}
             tokens += sum(len(e.tokens) for e in fresh)
             self._say(f"Answering prompts, {tokens:,} tokens so far")
-            if len(sides) < 2 and work.spent >= end and answerer.started > HOPELESS_PROMPTS:
+            if len(sides) < 2 and work.spent >= end and generator.started > HOPELESS_PROMPTS:
                 raise OptionError("The model's answers are too short to learn from.")
 
     def train_and_write(self, out: Path, source: str) -> Card:
@@ -128,13 +137,13 @@ class Job:
             drafts[name] = evaluate.draft(trainer.head, loaded, held_out, common)
         scale, tokens = evaluate.calibrate(drafts["int8"]), sum(e.rows for e in examples)
         card = Card(
-            trunk=self.model.located.pack.trunk(self.model.plan.machine),
+            trunk=self.model.files.pack.trunk(self.model.load_config.machine),
             prompts=source,
             answers=len(examples),
             tokens=tokens,
             passes=trainer.rows / tokens,
             minutes=self._work.spent / 60,
-            machine=f"{self.model.plan.machine} ({loaded.backend.description})",
+            machine=f"{self.model.load_config.machine} ({loaded.backend.description})",
             held_out=len(held_out),
             acceptance={name: evaluate.acceptance(each) for name, each in drafts.items()},
             confidence_scale=scale,
@@ -149,7 +158,7 @@ class Job:
             trainer.restore(mx.load(str(work.checkpoint)))  # type: ignore[arg-type]
         else:
             self._say("Fitting the head's first guess")
-            seconds = min(MOST_REGRESSION_SECONDS, REGRESSION_SHARE * (end - work.spent))
+            seconds = min(MAX_REGRESSION_SECONDS, REGRESSION_SHARE * (end - work.spent))
             regress(trainer.head, self.model.loaded, examples, seconds)
         began = work.trained_from or work.spent
         saved, agreements, reserve, row_seconds = work.spent, [], 0.0, math.inf

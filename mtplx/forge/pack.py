@@ -11,12 +11,12 @@ import tomli_w
 
 from mtplx.files import replacing, write_atomically
 from mtplx.forge.evaluate import DEPTH, Acceptance
-from mtplx.forge.start import tapped_layers
+from mtplx.forge.start import aux_layers
 from mtplx.kernels.stock import group_size_for
 from mtplx.model import Model
 from mtplx.models.files.checkpoint import HEAD_FORMAT
 from mtplx.models.files.packs import PACK_FORMAT
-from mtplx.models.heads.mtp import TRUNK_KEYS
+from mtplx.models.heads.mtp import TARGET_KEYS
 from mtplx.models.weights import Weights, quantize
 
 HEAD_FILE, CARD_FILE, PACK_FILE = FILES = ("mtp.safetensors", "README.md", "pack.toml")
@@ -74,7 +74,7 @@ def rounded(weights: Weights, bits: int) -> Weights:
 
 def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: Card) -> None:
     """Qwen's tensor names, with matrices in int8. pack.toml comes last, and makes it a pack."""
-    args, located = model.loaded.target.model.args, model.located
+    args, files = model.loaded.target.model.args, model.files
     tensors = {"draft_vocab": mx.array(np.sort(common), mx.int32)}
     for name, weight in weights.items():
         if weight.ndim == 2:
@@ -84,17 +84,17 @@ def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: 
             tensors[f"mtp.{name}"] = weight * card.confidence_scale if scaled else weight
     metadata = {
         "mtplx_head_format": str(HEAD_FORMAT),
-        "mtplx_taps": " ".join(map(str, tapped_layers(args.num_hidden_layers))),
+        "mtplx_taps": " ".join(map(str, aux_layers(args.num_hidden_layers))),
         "mtp_norm_encoding": "absolute",
-        "trunk_config": json.dumps({key: getattr(args, key) for key in TRUNK_KEYS}),
+        "trunk_config": json.dumps({key: getattr(args, key) for key in TARGET_KEYS}),
     }
     with replacing(folder / HEAD_FILE) as fresh:
         mx.save_safetensors(str(fresh), tensors, metadata)
     write_atomically(folder / CARD_FILE, str(card))
     table = {
         **{"format": PACK_FORMAT, "trunk": card.trunk, "head": HEAD_FILE},
-        "quantize": str(located.bits or "none"),
+        "quantize": str(files.bits or "none"),
         **{"mtp_depth_max": DEPTH, "mtp_depth_default": 2},
-        **{"draft_temperature": card.draft_temperature, "sampling": located.sampling},
+        **{"draft_temperature": card.draft_temperature, "sampling": files.sampling},
     }
     write_atomically(folder / PACK_FILE, tomli_w.dumps(table))

@@ -11,7 +11,7 @@ from mtplx.forge.unroll import Batch, make_batch
 from mtplx.kernels.training import Training
 from mtplx.models.families.llama import head_block
 from mtplx.models.heads.mtp import HeadModule
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 
 TAPS = (0.5, 0.75)  # of the trunk's depth
 MLP_RATIO = 1.6  # to the trunk's width
@@ -20,18 +20,18 @@ RIDGE = 0.5  # times the number of inputs
 CHUNK_TOKENS = 4096
 
 
-def tapped_layers(layers: int) -> tuple[int, ...]:
+def aux_layers(layers: int) -> tuple[int, ...]:
     return tuple(sorted({max(0, round(layers * share) - 1) for share in TAPS}))
 
 
-def new_head(model: Loaded, examples: list[Stored], training: Training) -> HeadModule:
+def new_head(model: LoadedModel, examples: list[Stored], training: Training) -> HeadModule:
     """Half the trunk's attention and a narrow MLP: in the same time it learns from more tokens."""
     args = model.target.model.args
     kv_heads = max(1, args.num_key_value_heads // 2)
     heads = kv_heads * (args.num_attention_heads // args.num_key_value_heads)
     mx.random.seed(0)
     block = head_block(args, 64 * round(MLP_RATIO * args.hidden_size / 64), heads, kv_heads)
-    taps = len(tapped_layers(len(model.target.layers)))
+    taps = len(aux_layers(len(model.target.layers)))
     head = HeadModule(block, args.hidden_size, args.rms_norm_eps, taps)
     head.copy_bonuses = mx.array(START_BONUSES)
     training.adapt(head)
@@ -48,7 +48,7 @@ def new_head(model: Loaded, examples: list[Stored], training: Training) -> HeadM
     return head
 
 
-def regress(head: HeadModule, model: Loaded, examples: list[Stored], seconds: float) -> None:
+def regress(head: HeadModule, model: LoadedModel, examples: list[Stored], seconds: float) -> None:
     """Make the input matrices the best linear guess at the next state, in closed form, from as
     much data as it can read in `seconds`."""
     training, deadline = model.backend.training(), time.monotonic() + seconds
@@ -69,7 +69,7 @@ def regress(head: HeadModule, model: Loaded, examples: list[Stored], seconds: fl
     head.fc.weight, head.tap_fc.weight = (mx.array(np.ascontiguousarray(p)) for p in parts)
 
 
-def _batches(model: Loaded, examples: list[Stored]) -> Iterator[Batch]:
+def _batches(model: LoadedModel, examples: list[Stored]) -> Iterator[Batch]:
     count = max(1, CHUNK_TOKENS // max(len(e.tokens) for e in examples))
     for start in range(0, len(examples), count):
         yield make_batch([e.read() for e in examples[start : start + count]], model.target.embed)

@@ -13,7 +13,7 @@ from mtplx.forge.muon import Muon
 from mtplx.forge.start import new_head
 from mtplx.forge.unroll import Batch, copy_levels, make_batch, unroll
 from mtplx.kernels.copies import LEVELS
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 from mtplx.models.weights import Weights
 
 BATCH_TOKENS = 1500
@@ -29,7 +29,7 @@ CHAIN_FROM = 0.6  # of the time: from then on the head also trains on its own ou
 
 
 class Trainer:
-    def __init__(self, model: Loaded, examples: list[Stored], frequent: Any) -> None:
+    def __init__(self, model: LoadedModel, examples: list[Stored], frequent: Any) -> None:
         """`frequent` holds token ids, the most used first."""
         self._model, self._examples, self._frequent = model, examples, frequent[:LOSS_VOCABULARY]
         self._training = training = model.backend.training()
@@ -82,7 +82,7 @@ class Trainer:
         bonus = mx.array(np.take(np.array(self.head.copy_bonuses) / TEMPERATURE, levels))
         scores = matmul(batch.wanted, output, (False, True))
         teacher = softmax(scores) * (1 - AGREEMENT_SHARE)
-        stiffness = 2 * FEATURE_WEIGHT / (batch.wanted.var(0).sum() + 1e-6)
+        mse_weight = 2 * FEATURE_WEIGHT / (batch.wanted.var(0).sum() + 1e-6)
 
         def surrogate(parameters: Any) -> tuple[mx.array, ...]:
             """Not that loss, but it has the same gradient, and needs no logarithms."""
@@ -92,8 +92,8 @@ class Trainer:
                 fixed = mx.stop_gradient(predicted)
                 logits = matmul(fixed, output, (False, True)) + bonus
                 errors = softmax(logits) - teacher - AGREEMENT_SHARE * softmax(logits + scores)
-                slope = matmul(errors, output) + stiffness * (fixed - batch.wanted)
-                total += (predicted * mx.stop_gradient(slope)).sum() / (len(fixed) * depth)
+                grad = matmul(errors, output) + mse_weight * (fixed - batch.wanted)
+                total += (predicted * mx.stop_gradient(grad)).sum() / (len(fixed) * depth)
                 first = first or [logits, errors]
             return total, *first
 

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mtplx.forge.examples import Example
-from mtplx.kernels.copies import LONGEST_MATCH, WINDOW
+from mtplx.kernels.copies import MAX_MATCH_LENGTH, WINDOW
 from mtplx.kernels.interface import Span
 from mtplx.kernels.training import Training
 from mtplx.models.heads.mtp import HeadModule
@@ -51,11 +51,11 @@ def make_batch(examples: list[Example], embed: Callable[[mx.array], mx.array]) -
 def copy_levels(example: Example, ids: Any) -> Any:
     """As kernels/copies.py has them, for each row of the answer and each of the sorted `ids`."""
     tokens, known = example.tokens, np.arange(example.prompt_length, len(example.tokens) - 1)
-    columns, padded = np.searchsorted(ids, tokens), np.append(tokens, [-1] * LONGEST_MATCH)
+    columns, padded = np.searchsorted(ids, tokens), np.append(tokens, [-1] * MAX_MATCH_LENGTH)
     levels = np.zeros((len(known), len(ids)), np.uint8)
     behind = known[:, None] - np.arange(len(tokens))
     row, at = np.nonzero((behind >= 0) & (behind < WINDOW))
-    for matched in range(LONGEST_MATCH + 1):
+    for matched in range(MAX_MATCH_LENGTH + 1):
         levels[row, columns[at]] = 1 + matched
         same = padded[at - 1 - matched] == padded[known[row] - matched]
         row, at = row[same], at[same]

@@ -1,13 +1,13 @@
 """Text repeats itself, so a head may favour the tokens that followed the same words before.
 
 A token's level is 0 if the context lacks it. Otherwise it is 1 plus the longest run of the
-context's last tokens, up to LONGEST_MATCH, that it has come after.
+context's last tokens, up to MAX_MATCH_LENGTH, that it has come after.
 """
 
 import mlx.core as mx
 
-LONGEST_MATCH = 6
-LEVELS = LONGEST_MATCH + 2
+MAX_MATCH_LENGTH = 6
+LEVELS = MAX_MATCH_LENGTH + 2
 WINDOW = 2048  # tokens of context
 
 
@@ -15,9 +15,9 @@ def favour_copies(
     logits: mx.array, ids: mx.array, context: mx.array, bonuses: mx.array, vocabulary: int
 ) -> mx.array:
     """Add to `logits` [1, len(ids)] the bonus for each token's level."""
-    padded = mx.pad(context, (LONGEST_MATCH, 0), constant_values=-1)
-    before = mx.as_strided(padded, (len(context), LONGEST_MATCH), (1, 1))
-    same = (before == padded[-LONGEST_MATCH:]).astype(mx.int32)
+    padded = mx.pad(context, (MAX_MATCH_LENGTH, 0), constant_values=-1)
+    before = mx.as_strided(padded, (len(context), MAX_MATCH_LENGTH), (1, 1))
+    same = (before == padded[-MAX_MATCH_LENGTH:]).astype(mx.int32)
     matched = mx.cumprod(same, axis=1, reverse=True).sum(axis=1)
     levels = mx.zeros(vocabulary, mx.int32).at[context].maximum(1 + matched)
     return logits + bonuses[levels[ids]]

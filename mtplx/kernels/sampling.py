@@ -13,7 +13,7 @@ CONFIDENCE_CANDIDATES = 10
 _MASK = 2**64 - 1
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How to sample one row of logits."""
 
     temperature: float
@@ -58,7 +58,7 @@ def gumbel(low: mx.array, high: mx.array, ids: mx.array) -> mx.array:
     return -mx.log(-mx.log(uniform(low, high, ids)))
 
 
-def _filter(logits: mx.array, draw: Draw) -> mx.array:
+def _filter(logits: mx.array, draw: SamplingParams) -> mx.array:
     """Tempered scores, -inf where a token is cut. Tokens that tie with a survivor survive."""
     scores = logits - logits.max(axis=-1, keepdims=True)
     if draw.temperature == 0:
@@ -76,10 +76,12 @@ def _filter(logits: mx.array, draw: Draw) -> mx.array:
     return mx.where(scores >= floor, scores, -mx.inf)
 
 
-def _runs(logits: mx.array, draws: Sequence[Draw]) -> list[tuple[mx.array, list[Draw]]]:
+def _runs(
+    logits: mx.array, params: Sequence[SamplingParams]
+) -> list[tuple[mx.array, list[SamplingParams]]]:
     """Neighbouring rows that differ only in their noise, so that they share each operation."""
     runs, start = [], 0
-    for _, group in groupby(draws, key=lambda draw: draw._replace(key=0)):
+    for _, group in groupby(params, key=lambda draw: draw._replace(key=0)):
         alike = list(group)
         runs.append((logits[start : start + len(alike)].astype(mx.float32), alike))
         start += len(alike)
@@ -88,13 +90,13 @@ def _runs(logits: mx.array, draws: Sequence[Draw]) -> list[tuple[mx.array, list[
 
 def sample(
     logits: mx.array,
-    draws: Sequence[Draw],
+    params: Sequence[SamplingParams],
     ids: mx.array | None = None,
     noise: Callable[..., mx.array] = gumbel,
 ) -> tuple[mx.array, mx.array]:
     """Each row's token and confidence. `ids` names the columns of a trimmed vocabulary."""
     columns = []
-    for scores, alike in _runs(logits, draws):
+    for scores, alike in _runs(logits, params):
         if alike[0].temperature > 0:
             names = mx.arange(logits.shape[-1]) if ids is None else ids
             scores = _filter(scores, alike[0]) + noise(*split_keys([d.key for d in alike]), names)
@@ -104,7 +106,7 @@ def sample(
     return chosen if ids is None else ids[chosen], mx.softmax(top, axis=-1).max(axis=-1)
 
 
-def distribution(logits: mx.array, draws: Sequence[Draw]) -> mx.array:
+def distribution(logits: mx.array, params: Sequence[SamplingParams]) -> mx.array:
     """The probabilities that `sample` draws from, in the shape of `logits`."""
-    filtered = [_filter(scores, alike[0]) for scores, alike in _runs(logits, draws)]
+    filtered = [_filter(scores, alike[0]) for scores, alike in _runs(logits, params)]
     return mx.softmax(mx.concatenate(filtered), axis=-1)

@@ -10,9 +10,9 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import copies, sampling
 from mtplx.kernels.interface import Layer, Projection, Stack
-from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
 from mtplx.kernels.training import Training
-from mtplx.kernels.validator import Gate
+from mtplx.kernels.validator import KernelValidator
 
 
 def group_size_for(weight: mx.array) -> int | None:
@@ -33,7 +33,7 @@ class StockBackend:
         self.on_gpu = mx.default_device() == mx.gpu
         self.name = "metal" if self.on_gpu and mx.metal.is_available() else "mlx"
         self.description = self.name  # all that decides its speed
-        self.gate = Gate()
+        self.gate = KernelValidator()
 
     def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
         """Read a module's weights into memory, quantizing those that are still floats. With a
@@ -73,7 +73,7 @@ class StockBackend:
         """A faster way than one layer after another, where there is one."""
         return None
 
-    def narrow(self, output: Any, ids: mx.array) -> Projection:
+    def slice_lm_head(self, output: Any, ids: mx.array) -> Projection:
         """An output layer (or a tied embedding) that scores only the given tokens."""
         parts = [output[name][ids] for name in ("weight", "scales", "biases") if name in output]
         if "scales" not in output:
@@ -107,8 +107,14 @@ class StockBackend:
         return False
 
     def replay(
-        self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
-    ) -> tuple[mx.array, Memory]:
+        self,
+        net: Any,
+        memory: RecurrentState,
+        old: DeltaInputs,
+        kept: int,
+        fresh: DeltaInputs,
+        settle: bool,
+    ) -> tuple[mx.array, RecurrentState]:
         raise NotImplementedError
 
     def favour_copies(
@@ -117,9 +123,12 @@ class StockBackend:
         return copies.favour_copies(logits, ids, context, bonuses, vocabulary)
 
     def sample(
-        self, logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None = None
+        self,
+        logits: mx.array,
+        params: Sequence[sampling.SamplingParams],
+        ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        return sampling.sample(logits, draws, ids)
+        return sampling.sample(logits, params, ids)
 
-    def distribution(self, logits: mx.array, draws: Sequence[sampling.Draw]) -> mx.array:
-        return sampling.distribution(logits, draws)
+    def distribution(self, logits: mx.array, params: Sequence[sampling.SamplingParams]) -> mx.array:
+        return sampling.distribution(logits, params)

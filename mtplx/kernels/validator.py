@@ -33,7 +33,7 @@ def difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
     return None
 
 
-class Gate:
+class KernelValidator:
     def __init__(self) -> None:
         self.unused: set[str] = set()  # by choice: they lost a race, or the user said so
         self.failures: dict[str, str] = {}

@@ -9,7 +9,7 @@ from mtplx.models import loader
 from mtplx.models.families import family_for
 from mtplx.models.files.checkpoint import read_header
 from mtplx.models.heads.mtp import norm_encoding
-from mtplx.models.loader import Located
+from mtplx.models.loader import ModelFiles
 from mtplx.types import MtplxError
 
 
@@ -20,59 +20,59 @@ class Unread(StockBackend):
         pass
 
 
-def _head(located: Located) -> dict[str, Any] | None:
-    source = located.head
+def _head(files: ModelFiles) -> dict[str, Any] | None:
+    source = files.head
     if source is None:
-        small = located.small_model
-        return {"kind": located.head_kind, "files": [small.name]} if small else None
+        small = files.draft_model
+        return {"kind": files.head_kind, "files": [small.name]} if small else None
     names, bits = " ".join(source.names), source.bits
     forms = {"switch_mlp": "MLX", "experts.gate_up_proj": "fused", "experts.0.": "per expert"}
     encoding = norm_encoding(source, source.load()) if "pre_fc_norm" in names else None
     return {
-        "kind": located.head_kind,
+        "kind": files.head_kind,
         "files": [str(path) for path in source.files],
         "tensors": len(source.names),
-        "quantization": f"{bits}-bit" if bits else "8-bit at load" if located.bits else "none",
+        "quantization": f"{bits}-bit" if bits else "8-bit at load" if files.bits else "none",
         "experts": next((form for part, form in forms.items() if part in names), None),
         "norm_encoding": encoding and f"{encoding[0]} ({encoding[1]})",
-        "depth_max": located.depth_max,
+        "depth_max": files.depth_max,
     }
 
 
-def inspect(located: Located, machine: Machine) -> dict[str, Any]:
-    checkpoint, config = located.checkpoint, located.checkpoint.text_config
+def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
+    checkpoint, config = files.checkpoint, files.checkpoint.text_config
     shards, problems, head = checkpoint.shards(), [], None
     stored = sum(path.stat().st_size for path in shards)
-    needed = loader.memory_needed(checkpoint.config, stored, located.bits)
+    needed = loader.memory_needed(checkpoint.config, stored, files.bits)
     if needed > machine.usable_memory:
         problems.append(
             f"It needs more than the {machine.usable_memory / GIB:.1f} GiB usable here."
         )
-    if not located.head_kind:
-        problems.append(located.no_head())
+    if not files.head_kind:
+        problems.append(files.no_head())
     try:
-        head = _head(located)
-        loader.load(located, Unread())
+        head = _head(files)
+        loader.load(files, Unread())
     except MtplxError as error:
         problems.append(str(error))
     layouts = (checkpoint.config.get("quantization") or {}).values()
     others = Counter(layout["bits"] for layout in layouts if isinstance(layout, dict))
-    quantization = located.quantization
-    if located.bits and not loader.is_quantized(checkpoint.config):
+    quantization = files.quantization
+    if files.bits and not loader.is_quantized(checkpoint.config):
         quantization += " at load"
     return {
-        "model": located.pack.name,
+        "model": files.pack.name,
         "folder": str(checkpoint.folder),
         "architecture": checkpoint.model_type,
         "family": type(family_for(checkpoint.config)).__name__.replace("Family", "mlx-lm's own"),
         "layers": config.get("num_hidden_layers"),
         "width": config.get("hidden_size"),
-        "context_window": located.context_window,
+        "context_window": files.context_window,
         "tensors": sum(len(read_header(path)[0]) for path in shards),
         "quantization": quantization + "".join(f", {n} modules {b}-bit" for b, n in others.items()),
         "size_gb": round(stored / 1e9, 2),
-        "memory_gib": located.pack.file.memory_gib or round(needed / GIB, 1),
-        "sampling": located.sampling,
+        "memory_gib": files.pack.file.memory_gib or round(needed / GIB, 1),
+        "sampling": files.sampling,
         "head": head,
         "problems": problems,
     }

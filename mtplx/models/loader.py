@@ -15,7 +15,7 @@ from mtplx.models.files import hub
 from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource, fingerprint
 from mtplx.models.files.packs import Pack, all_packs
 from mtplx.models.heads import dflash
-from mtplx.models.heads.draft_model import SmallModel, check_vocabulary
+from mtplx.models.heads.draft_model import DraftModel, check_vocabulary
 from mtplx.models.heads.mtp import Head
 from mtplx.models.target import Target
 from mtplx.models.tokenizer import Tokenizer
@@ -40,13 +40,13 @@ def memory_needed(config: Config, stored_bytes: int, bits: int | None) -> int:
 
 
 @dataclass(frozen=True)
-class Located:
+class ModelFiles:
     """A model whose files are here but not yet in memory, and the defaults that they set."""
 
     pack: Pack
     checkpoint: Checkpoint
     head: HeadSource | None
-    small_model: Checkpoint | None  # --head named a whole model
+    draft_model: Checkpoint | None  # --head named a whole model
     bits: int | None
     trust_remote_code: bool = False
 
@@ -54,14 +54,14 @@ class Located:
     def head_kind(self) -> str | None:
         if self.head:
             return DFLASH if "dflash_config" in self.head.config else MTP
-        return SIMPLE if self.small_model else None
+        return SIMPLE if self.draft_model else None
 
     @property
     def depth_max(self) -> int:
         """The pack's cap is for its MTP head; other drafters have none but their own."""
         if self.head and self.head_kind == DFLASH:
             return min(MAX_DRAFTS, dflash.block_size(self.head.config) - 1)
-        return MAX_DEPTH if self.small_model else self._depth("mtp_depth_max", DEFAULT_DEPTH_MAX)
+        return MAX_DEPTH if self.draft_model else self._depth("mtp_depth_max", DEFAULT_DEPTH_MAX)
 
     @property
     def depth_default(self) -> int:
@@ -96,8 +96,8 @@ class Located:
 
     @property
     def head_revision(self) -> str:
-        if self.small_model:
-            return self.small_model.revision
+        if self.draft_model:
+            return self.draft_model.revision
         return fingerprint(self.head.files) if self.head else "none"
 
     def no_head(self) -> str:
@@ -106,7 +106,7 @@ class Located:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     target: Target
     tokenizer: Tokenizer
     backend: Backend
@@ -122,7 +122,7 @@ def locate(
     quantize: str | None = None,
     trust_remote_code: bool = False,
     must_fit: bool = True,
-) -> Located:
+) -> ModelFiles:
     """Find or download a pack's files. What cannot run here is refused before it is downloaded."""
     quantize = quantize or pack.file.quantize
     bits = None if quantize == "none" else int(quantize)
@@ -141,14 +141,14 @@ def locate(
         )
     checkpoint = Checkpoint(hub.fetch(trunk, approve, trust_remote_code), trunk)
     approve(checkpoint.config, sum(path.stat().st_size for path in checkpoint.shards()))
-    source, small_model = None, None
+    source, draft_model = None, None
     if machine.rank:
         pass  # only rank 0 drafts
     elif not head:
         source = family_for(checkpoint.config).find_head(checkpoint)
     else:
-        source, small_model = _separate_head(head, checkpoint)
-    return Located(pack, checkpoint, source, small_model, bits, trust_remote_code)
+        source, draft_model = _separate_head(head, checkpoint)
+    return ModelFiles(pack, checkpoint, source, draft_model, bits, trust_remote_code)
 
 
 def _separate_head(name: str, trunk: Checkpoint) -> tuple[HeadSource | None, Checkpoint | None]:
@@ -235,21 +235,21 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> T
 
 
 def load(
-    located: Located, backend: Backend, kv_bits: int | None = None, group: Any = None
-) -> Loaded:
-    checkpoint, trusted = located.checkpoint, located.trust_remote_code
+    files: ModelFiles, backend: Backend, kv_bits: int | None = None, group: Any = None
+) -> LoadedModel:
+    checkpoint, trusted = files.checkpoint, files.trust_remote_code
     tokenizer = load_tokenizer(checkpoint, trusted)
-    if small := located.small_model:
+    if small := files.draft_model:
         check_vocabulary(tokenizer, load_tokenizer(small, trusted), small.name)
-    target = load_target(checkpoint, backend, located.bits, kv_bits, trusted, group)
+    target = load_target(checkpoint, backend, files.bits, kv_bits, trusted, group)
     size = int(checkpoint.text_config.get("vocab_size") or len(tokenizer.wrapped))
-    bits = located.bits and HEAD_BITS
+    bits = files.bits and HEAD_BITS
     head: Head | None = None
     if small:
-        head = SmallModel(load_target(small, backend, bits, None, trusted), size)
-    elif source := located.head:
+        head = DraftModel(load_target(small, backend, bits, None, trusted), size)
+    elif source := files.head:
         if any(name.endswith(".scales") for name in source.names):
             bits = None  # a published quantization is used as it is
-        build = dflash.DFlash if located.head_kind == DFLASH else family_for(checkpoint.config).head
+        build = dflash.DFlash if files.head_kind == DFLASH else family_for(checkpoint.config).head
         head = build(source, target, backend, bits)
-    return Loaded(target, tokenizer, backend, size, head, group.size() if group else 1)
+    return LoadedModel(target, tokenizer, backend, size, head, group.size() if group else 1)

@@ -17,22 +17,24 @@ class Segment(NamedTuple):
     rows: int
 
 
-class Features(NamedTuple):
+class HiddenStates(NamedTuple):
     """What a pass leaves for the output layer and the drafters, a row for each token."""
 
     hidden: mx.array  # after the final norm
     taps: Mapping[int, mx.array]  # the outputs of the layers that were asked for
 
-    def rows(self, start: int, stop: int) -> "Features":
+    def rows(self, start: int, stop: int) -> "HiddenStates":
         if (start, stop) == (0, len(self.hidden)):
             return self
-        return Features(self.hidden[start:stop], {i: x[start:stop] for i, x in self.taps.items()})
+        return HiddenStates(
+            self.hidden[start:stop], {i: x[start:stop] for i, x in self.taps.items()}
+        )
 
     def tapped(self, layers: Sequence[int]) -> mx.array:
         return mx.concatenate([self.taps[index] for index in layers], axis=-1)
 
 
-class OneByOne:
+class SequentialStack:
     """The plain `Stack`."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
@@ -54,7 +56,7 @@ class Target:
     def __init__(self, model: Any, layers: Sequence[Layer], stack: Stack | None = None) -> None:
         """`model` is mlx-lm's text model, and `layers` run its blocks."""
         self.model, self.layers = model, layers
-        self._stack = stack or OneByOne(layers)
+        self._stack = stack or SequentialStack(layers)
 
     @functools.cached_property
     def output(self) -> Any:
@@ -75,11 +77,11 @@ class Target:
 
     def forward(
         self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> Features:
+    ) -> HiddenStates:
         """One pass over all segments' tokens, which follow one another in `tokens`."""
         spans = [Span(cache.layers, rows) for cache, rows in segments]
         x, *tapped = self._stack(self.embed(tokens), spans, taps)
-        return Features(self.model.model.norm(x), dict(zip(taps, tapped, strict=True)))
+        return HiddenStates(self.model.model.norm(x), dict(zip(taps, tapped, strict=True)))
 
     def logits(self, hidden: mx.array) -> mx.array:
         logits: mx.array = getattr(self.output, "as_linear", self.output)(hidden)

@@ -6,7 +6,7 @@ from functools import partial
 from mtplx.engine.logits_processor import thinking_after
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies.reader import Event, Reader, Waiting
-from mtplx.replies.tool_formats import JSON_CALLS, Schemas, dialect_of
+from mtplx.replies.tool_formats import JSON_CALLS, Schemas, tool_format_of
 from mtplx.types import Message
 
 
@@ -14,7 +14,7 @@ class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], schemas: Schemas) -> None:
         """Calls are looked for only when there are tools."""
         self._reader, self._schemas = Reader(), schemas
-        self._dialect = dialect_of(tokenizer.template) or JSON_CALLS
+        self._tool_format = tool_format_of(tokenizer.template) or JSON_CALLS
         self._opener, self._closer = tokenizer.wrapped.think_start, tokenizer.wrapped.think_end
         self._parser = self._parse(thinking_after(prompt, tokenizer).open)
 
@@ -28,7 +28,7 @@ class ReplyParser:
 
     def _parse(self, thinking: bool) -> Waiting[None]:
         reader = self._reader
-        calls = [self._dialect.opener] if self._schemas else []
+        calls = [self._tool_format.opener] if self._schemas else []
         if self._opener and not thinking:
             space = yield from reader.space()
             if not (thinking := (yield from reader.take(self._opener))):
@@ -43,7 +43,7 @@ class ReplyParser:
             yield from reader.space()
         sink = partial(reader.emit_trimmed if calls else reader.emit, "text")
         while (yield from reader.stream(sink, *calls)):
-            yield from self._dialect.parse(reader, self._schemas)
+            yield from self._tool_format.parse(reader, self._schemas)
             if reader.last_kind != "text":
                 yield from reader.space()
         trailing, reader.held = reader.held, ""

@@ -13,7 +13,7 @@ Schemas = Mapping[str, Any]  # each tool's parameters, by its name
 DSML = "｜DSML｜"
 
 
-class Dialect(NamedTuple):
+class ToolCallFormat(NamedTuple):
     sign: str  # what its chat templates contain
     opener: str
     parse: Callable[[Reader, Schemas], Waiting[None]]
@@ -140,22 +140,26 @@ def _json_call(reader: Reader, schemas: Schemas, lead: str = "<tool_call>") -> W
         reader.arguments(given)
 
 
-JSON_CALLS = Dialect("<tool_call>", "<tool_call>", _json_call, '\n{"name": "', '", "arguments":')
-DIALECTS = (
-    Dialect("<function=", "<tool_call>", _qwen, "\n<function=", ">\n"),
-    Dialect("<arg_key>", "<tool_call>", _glm, "", ""),
-    Dialect("<|tool_call>", "<|tool_call>", _gemma, "call:", "{"),
-    Dialect(
+JSON_CALLS = ToolCallFormat(
+    "<tool_call>", "<tool_call>", _json_call, '\n{"name": "', '", "arguments":'
+)
+TOOL_CALL_FORMATS = (
+    ToolCallFormat("<function=", "<tool_call>", _qwen, "\n<function=", ">\n"),
+    ToolCallFormat("<arg_key>", "<tool_call>", _glm, "", ""),
+    ToolCallFormat("<|tool_call>", "<|tool_call>", _gemma, "call:", "{"),
+    ToolCallFormat(
         "<｜tool▁sep｜>",
         "<｜tool▁calls▁begin｜>",
         _deepseek,
         "<｜tool▁call▁begin｜>",
         "<｜tool▁sep｜>",
     ),
-    Dialect(DSML, f"<{DSML}function_calls>", _dsml, f'\n<{DSML}invoke name="', '">\n'),
+    ToolCallFormat(DSML, f"<{DSML}function_calls>", _dsml, f'\n<{DSML}invoke name="', '">\n'),
     JSON_CALLS,
 )
 
 
-def dialect_of(template: str) -> Dialect | None:
-    return next((dialect for dialect in DIALECTS if dialect.sign in template), None)
+def tool_format_of(template: str) -> ToolCallFormat | None:
+    return next(
+        (tool_format for tool_format in TOOL_CALL_FORMATS if tool_format.sign in template), None
+    )

@@ -9,9 +9,9 @@ import pydantic
 from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.protocol import (
     Block,
-    Exchange,
     Failure,
     Json,
+    ProtocolHandler,
     frame,
     new_id,
     schema_grammar,
@@ -39,7 +39,7 @@ class Part(pydantic.BaseModel, extra="allow"):
     content: Any = None
 
 
-class Turn(pydantic.BaseModel):
+class Timing(pydantic.BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | list[Part]
 
@@ -55,7 +55,7 @@ class Choice(pydantic.BaseModel):
     name: str = ""
 
 
-class Thinking(pydantic.BaseModel):
+class ReasoningState(pydantic.BaseModel):
     type: str
     budget_tokens: int | None = None
 
@@ -66,16 +66,16 @@ class OutputConfig(pydantic.BaseModel):
 
 
 class Body(pydantic.BaseModel):
-    messages: list[Turn] = pydantic.Field(min_length=1)
+    messages: list[Timing] = pydantic.Field(min_length=1)
     system: str | list[Any] | None = None
     tools: list[ToolEntry] | None = None
     tool_choice: Choice | None = None
-    thinking: Thinking | None = None
+    thinking: ReasoningState | None = None
     output_config: OutputConfig | None = None
     output_format: Json | None = None
 
 
-def _messages(turn: Turn) -> Iterable[Message]:
+def _messages(turn: Timing) -> Iterable[Message]:
     if isinstance(turn.content, str):
         yield {"role": turn.role, "content": turn.content}
         return
@@ -108,7 +108,7 @@ def _effort(body: Body) -> str | None:
     return next((effort for below, effort in EFFORTS if budget < below), "high")
 
 
-class Messages(Exchange):
+class Messages(ProtocolHandler):
     def read(self, body: Json) -> None:
         request, self.id = validated(Body, body), new_id("msg_")
         choice = request.tool_choice or Choice()

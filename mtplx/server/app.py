@@ -19,13 +19,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mtplx.server.anthropic import Messages
 from mtplx.server.guards import Access, parse_body, read_body
 from mtplx.server.openai import ChatCompletions, Completions
-from mtplx.server.protocol import Exchange, Failure, Json
+from mtplx.server.protocol import Failure, Json, ProtocolHandler
 from mtplx.server.responses import Responses
 from mtplx.server.service import Prepared, Reply, Service, failure_of
 
 log = logging.getLogger(__name__)
 
-PROTOCOLS: dict[str, type[Exchange]] = {
+PROTOCOLS: dict[str, type[ProtocolHandler]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
@@ -82,20 +82,20 @@ def create_app(service: Service, access: Access) -> FastAPI:
     return app
 
 
-Action = Callable[[Service, Exchange, Request], Awaitable[Response]]
+Action = Callable[[Service, ProtocolHandler, Request], Awaitable[Response]]
 
 
 def _route(
-    service: Service, protocol: type[Exchange], action: Action
+    service: Service, protocol: type[ProtocolHandler], action: Action
 ) -> Callable[[Request], Awaitable[Response]]:
-    def read(data: bytes) -> Exchange:
+    def read(data: bytes) -> ProtocolHandler:
         return protocol(parse_body(data), service.model.name, service.tokenizer)
 
     async def handle(request: Request) -> Response:
-        exchange = None
+        handler = None
         try:
-            exchange = await asyncio.to_thread(read, await read_body(request))
-            return await action(service, exchange, request)
+            handler = await asyncio.to_thread(read, await read_body(request))
+            return await action(service, handler, request)
         except ClientDisconnect:
             return Response(status_code=499)
         except Exception as error:
@@ -103,22 +103,22 @@ def _route(
             if failure.status == 500:
                 log.exception("A request failed")
         service.metrics.requests[str(failure.status)] += 1
-        if failure.overflow and exchange and exchange.stream and exchange.streams_overflow:
-            frames = [*exchange.opening(), *exchange.streamed_error(failure)]
+        if failure.overflow and handler and handler.stream and handler.streams_overflow:
+            frames = [*handler.opening(), *handler.streamed_error(failure)]
             return Response("".join(frames), media_type="text/event-stream")
         return _refuse(request.url.path, failure)
 
     return handle
 
 
-async def _generate(service: Service, exchange: Exchange, request: Request) -> Response:
+async def _generate(service: Service, handler: ProtocolHandler, request: Request) -> Response:
     async def disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    prepared: Prepared = await asyncio.to_thread(service.prepare, exchange)
-    reply = Reply(service, exchange, prepared, disconnect)
-    if exchange.stream:
+    prepared: Prepared = await asyncio.to_thread(service.prepare, handler)
+    reply = Reply(service, handler, prepared, disconnect)
+    if handler.stream:
         return StreamingResponse(
             reply.frames(), media_type="text/event-stream", headers=STREAM_HEADERS
         )
@@ -127,11 +127,11 @@ async def _generate(service: Service, exchange: Exchange, request: Request) -> R
     if reply.failure:
         return _refuse(request.url.path, reply.failure)
     assert prepared.sequence.result
-    return _json(exchange.whole(prepared.sequence.result))
+    return _json(handler.whole(prepared.sequence.result))
 
 
-async def _count(service: Service, exchange: Exchange, request: Request) -> Response:
-    return _json({"input_tokens": await asyncio.to_thread(service.count, exchange)})
+async def _count(service: Service, handler: ProtocolHandler, request: Request) -> Response:
+    return _json({"input_tokens": await asyncio.to_thread(service.count, handler)})
 
 
 def _add_information(app: FastAPI, service: Service) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mtplx.engine.grammar import translate
 from mtplx.models.tokenizer import Tokenizer
-from mtplx.replies.tool_formats import JSON_CALLS, Dialect, dialect_of
+from mtplx.replies.tool_formats import JSON_CALLS, ToolCallFormat, tool_format_of
 from mtplx.types import Grammar, Message, OptionError
 
 log = logging.getLogger(__name__)
@@ -93,11 +93,11 @@ def _arrange(messages: list[Message], preamble: str) -> list[Message]:
     return [{"role": "system", "content": system}, *rest] if system else rest
 
 
-def _instructions(tools: list[Tool], dialect: Dialect) -> str:
+def _instructions(tools: list[Tool], tool_format: ToolCallFormat) -> str:
     """For a template that does not describe tools itself."""
     listed = "\n".join(json.dumps(tool._asdict(), ensure_ascii=False) for tool in tools)
-    ending = " {...}}\n</tool_call>" if dialect is JSON_CALLS else "{...}"
-    form = f"{dialect.opener}{dialect.before_name}NAME{dialect.after_name}{ending}"
+    ending = " {...}}\n</tool_call>" if tool_format is JSON_CALLS else "{...}"
+    form = f"{tool_format.opener}{tool_format.before_name}NAME{tool_format.after_name}{ending}"
     return f"You have these tools:\n{listed}\n\nTo use one, give its arguments as JSON:\n{form}"
 
 
@@ -155,28 +155,30 @@ def _call_grammar(tools: list[Tool]) -> Grammar:
     return grammar
 
 
-def _force_call(conversation: Conversation, dialect: Dialect) -> tuple[str, Grammar | None]:
+def _force_call(
+    conversation: Conversation, tool_format: ToolCallFormat
+) -> tuple[str, Grammar | None]:
     if not conversation.must_call:
         return "", None
     chosen = [tool for tool in conversation.tools if tool.name in conversation.must_call]
     if not chosen:
         raise OptionError("tool_choice asks for a tool that is not among the tools.")
-    if dialect is JSON_CALLS:
-        return dialect.opener + "\n", _call_grammar(chosen)
-    name = chosen[0].name + dialect.after_name if len(chosen) == 1 else ""
-    return dialect.opener + dialect.before_name + name, None
+    if tool_format is JSON_CALLS:
+        return tool_format.opener + "\n", _call_grammar(chosen)
+    name = chosen[0].name + tool_format.after_name if len(chosen) == 1 else ""
+    return tool_format.opener + tool_format.before_name + name, None
 
 
 def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendered:
     if not conversation.messages:
         raise OptionError("The conversation has no messages.")
-    native = dialect_of(tokenizer.template)
-    dialect, tools = native or JSON_CALLS, conversation.tools
+    native = tool_format_of(tokenizer.template)
+    tool_format, tools = native or JSON_CALLS, conversation.tools
     described = native and re.search(r"\btools\b", tokenizer.template)
     messages = _arrange(
-        conversation.messages, _instructions(tools, dialect) if tools and not described else ""
+        conversation.messages, _instructions(tools, tool_format) if tools and not described else ""
     )
-    forced, grammar = _force_call(conversation, dialect)
+    forced, grammar = _force_call(conversation, tool_format)
     begun = ""
     if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         begun = messages.pop()["content"]  # the reply goes on from here

@@ -9,9 +9,9 @@ from mtplx.replies.reader import Event
 from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.protocol import (
     Block,
-    Exchange,
     Failure,
     Json,
+    ProtocolHandler,
     frame,
     new_id,
     schema_grammar,
@@ -129,7 +129,7 @@ class ChatBody(pydantic.BaseModel):
     logprobs: bool | None = None
 
 
-class Completions(Exchange):
+class Completions(ProtocolHandler):
     prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
     error = staticmethod(error_body)
 

@@ -100,7 +100,7 @@ class Extensions(pydantic.BaseModel):
     json_schema: Json | None = None
 
 
-class Exchange(ABC):
+class ProtocolHandler(ABC):
     """One request and its reply. A reply that is not streamed is made from the same events."""
 
     streams_overflow: ClassVar[bool] = False  # whether a too long prompt is told in the stream

@@ -10,7 +10,16 @@ import pydantic
 
 from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.openai import Function, choose_tools, error_body, format_grammar
-from mtplx.server.protocol import Block, Exchange, Failure, Json, frame, new_id, timings, validated
+from mtplx.server.protocol import (
+    Block,
+    Failure,
+    Json,
+    ProtocolHandler,
+    frame,
+    new_id,
+    timings,
+    validated,
+)
 from mtplx.stats import Result
 from mtplx.types import Message, OptionError
 
@@ -99,7 +108,7 @@ def _messages(items: list[Item]) -> list[Message]:
     return messages
 
 
-class Responses(Exchange):
+class Responses(ProtocolHandler):
     streams_overflow = True  # Codex compacts only on a response.failed event
     error = staticmethod(error_body)
 

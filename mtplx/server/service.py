@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
-from mtplx.engine.scheduling.scheduler import Job, Rest, Scheduler
+from mtplx.engine.scheduling.scheduler import IdleUnload, Job, Scheduler
 from mtplx.engine.sequence import Sequence
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
@@ -14,7 +14,7 @@ from mtplx.replies.reader import Event
 from mtplx.server.conversation import Conversation, Rendered, render
 from mtplx.server.guards import Refusal
 from mtplx.server.metrics import Metrics
-from mtplx.server.protocol import SPECULATIVE_KEYS, Exchange, Failure
+from mtplx.server.protocol import SPECULATIVE_KEYS, Failure, ProtocolHandler
 from mtplx.settings import schema as settings
 from mtplx.stats import Piece
 from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
@@ -48,39 +48,39 @@ class Service:
         self, model: Model, parallel: int, queue_limit: int, idle_seconds: float | None = None
     ) -> None:
         self.model, self.tokenizer = model, model.loaded.tokenizer
-        rest = Rest(idle_seconds, model.unload, model.reload) if idle_seconds else None
+        rest = IdleUnload(idle_seconds, model.unload, model.reload) if idle_seconds else None
         self.scheduler = Scheduler(model.engine, model.budget, parallel, queue_limit, rest)
         self.metrics = Metrics(self.scheduler)
-        if model.plan.link:
-            model.plan.link.on_failure.append(self.scheduler.abandon)
+        if model.load_config.communicator:
+            model.load_config.communicator.on_failure.append(self.scheduler.abandon)
 
-    def encode(self, exchange: Exchange) -> tuple[list[int], Rendered]:
-        prompt, window = exchange.prompt, self.model.engine.context_window
+    def encode(self, handler: ProtocolHandler) -> tuple[list[int], Rendered]:
+        prompt, window = handler.prompt, self.model.engine.context_window
         if isinstance(prompt, Conversation):
             rendered = render(prompt, self.tokenizer)
             return self.tokenizer.encode(rendered.text, False, window), rendered
         tokens = self.tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt
         return tokens, Rendered("", "", None)
 
-    def count(self, exchange: Exchange) -> int:
+    def count(self, handler: ProtocolHandler) -> int:
         """A prompt that is many times too long gets an estimate."""
         try:
-            return len(self.encode(exchange)[0])
+            return len(self.encode(handler)[0])
         except ContextError as error:
             return error.tokens
 
-    def prepare(self, exchange: Exchange) -> Prepared:
+    def prepare(self, handler: ProtocolHandler) -> Prepared:
         """Everything that can refuse a request. It runs off the event loop."""
         given = settings.parse(
-            exchange.overrides, settings.GENERATION, lambda n: _WIRE_NAMES.get(n, n)
+            handler.overrides, settings.GENERATION, lambda n: _WIRE_NAMES.get(n, n)
         )
-        tokens, rendered = self.encode(exchange)
-        exchange.prompt_tokens = len(tokens)
+        tokens, rendered = self.encode(handler)
+        handler.prompt_tokens = len(tokens)
         if rendered.forced:
             given.pop("grammar", None)
             given["json_schema"] = rendered.grammar
         sequence = self.model.engine.start(tokens, self.model.options(**given))
-        if not isinstance(chat := exchange.prompt, Conversation):
+        if not isinstance(chat := handler.prompt, Conversation):
             return Prepared(sequence, None, "")
         schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
         return Prepared(sequence, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
@@ -92,11 +92,11 @@ class Reply:
     def __init__(
         self,
         service: Service,
-        exchange: Exchange,
+        handler: ProtocolHandler,
         prepared: Prepared,
         disconnect: Callable[[], Awaitable[None]],
     ) -> None:
-        self._service, self._exchange, self._prepared = service, exchange, prepared
+        self._service, self._handler, self._prepared = service, handler, prepared
         self._arrivals: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self.failure: Failure | None = None
@@ -120,22 +120,22 @@ class Reply:
         metrics.requests[str(status) if sequence.ended else "cancelled"] += 1
 
     async def frames(self) -> AsyncIterator[str]:
-        exchange, (_, parser, unparsed) = self._exchange, self._prepared
+        handler, (_, parser, unparsed) = self._handler, self._prepared
         try:
-            yield "".join(exchange.opening())
+            yield "".join(handler.opening())
             deadline = self._loop.time() + KEEP_ALIVE_SECONDS
             while True:
                 try:
                     async with asyncio.timeout_at(deadline):
                         arrival = await self._arrivals.get()
                 except TimeoutError:
-                    arrival, text = Piece(), exchange.keep_alive()
+                    arrival, text = Piece(), handler.keep_alive()
                 else:
                     if not isinstance(arrival, Piece):
                         self.failure = (
                             failure_of(arrival) if arrival else Failure(499, "Cancelled.")
                         )
-                        yield "".join(exchange.streamed_error(self.failure))
+                        yield "".join(handler.streamed_error(self.failure))
                         return
                     fresh, unparsed = unparsed + arrival.text, ""
                     events = (
@@ -143,9 +143,9 @@ class Reply:
                         if parser
                         else [Event("text", fresh)]
                     )
-                    text = "".join(exchange.relay([e for e in events if e.text], arrival))
+                    text = "".join(handler.relay([e for e in events if e.text], arrival))
                 if arrival.result:
-                    yield text + "".join(exchange.closing(arrival.result))
+                    yield text + "".join(handler.closing(arrival.result))
                     return
                 if text:
                     yield text

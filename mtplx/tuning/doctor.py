@@ -14,10 +14,10 @@ from mtplx.tuning import statistics
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.prompts import TUNING_PROMPTS
 from mtplx.tuning.race import PLAIN
-from mtplx.tuning.timing import Track, fixed
+from mtplx.tuning.timing import InterleavedBenchmark, fixed
 from mtplx.types import MTP, Options, Sampling, Speculation
 
-LEAST_ACCEPTANCE, LEAST_SPEEDUP = 0.2, 1.05
+MIN_ACCEPTANCE, MIN_SPEEDUP = 0.2, 1.05
 PROMPTS, REPLY_TOKENS = 4, 64
 
 
@@ -28,23 +28,21 @@ class Check(NamedTuple):
 
 
 def examine(model: Model) -> list[Check]:
-    backend, located, setup = model.loaded.backend, model.located, model.setup
+    backend, files, setup = model.loaded.backend, model.files, model.setup
     system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
     packages = ", ".join(f"{name} {version(name)}" for name in ("mtplx", "mlx", "mlx-lm"))
     fast = backend.name != "mlx" or backend.on_gpu
     slow = "stock MLX on a CPU, where no draft can pay. Install a C++ compiler; unset MTPLX_KERNELS"
     tuned = model.profile and f"depth {model.profile.depth}, tuned on {model.profile.tuned_at}"
     checks = [
-        Check("machine", True, f"{model.plan.machine}; {system}"),
+        Check("machine", True, f"{model.load_config.machine}; {system}"),
         Check("backend", True, f"{backend.name}; {packages}"),
         Check("kernels", fast, backend.description if fast else slow),
-        Check(
-            "model", True, f"{model.name}; {located.checkpoint.model_type}, {setup.quantization}"
-        ),
+        Check("model", True, f"{model.name}; {files.checkpoint.model_type}, {setup.quantization}"),
     ]
-    if not located.head_kind:
-        return [*checks, Check("head", False, located.no_head())]
-    checks.append(Check("head", True, f"{located.head_kind}, revision {setup.head}"))
+    if not files.head_kind:
+        return [*checks, Check("head", False, files.no_head())]
+    checks.append(Check("head", True, f"{files.head_kind}, revision {setup.head}"))
     checks.append(Check("profile", True, tuned or model.advice() or "none stored"))
     return checks + _trial(model)
 
@@ -52,7 +50,7 @@ def examine(model: Model) -> list[Check]:
 def examine_kernels(model: Model) -> list[Check]:
     """Put every kernel through the gate, and compare logits across depths bit for bit."""
     backend, checks = model.loaded.backend, []
-    depths = range(model.located.depth_max + 1) if model.located.head_kind else [0]
+    depths = range(model.files.depth_max + 1) if model.files.head_kind else [0]
     prompt = model.encode(TUNING_PROMPTS[0].content)
 
     def replies(temperature: float) -> list[list[Logprob]]:
@@ -90,13 +88,17 @@ def _trial(model: Model) -> list[Check]:
     chosen = model.options(generation_mode="mtp").speculation
     drafting = fixed(model, chosen.depth or 1, chosen.p_min)
     prompts = [model.encode(prompt.content) for prompt in TUNING_PROMPTS[:PROMPTS]]
-    track = Track(model, Options(max_tokens=REPLY_TOKENS))
-    track.warm([PLAIN, drafting], prompts[0])
-    laps = [lap for prompt in prompts for lap in track.laps(prompt, lambda: [PLAIN, drafting])]
-    total = track.records[drafting].total
+    benchmark = InterleavedBenchmark(model, Options(max_tokens=REPLY_TOKENS))
+    benchmark.warm([PLAIN, drafting], prompts[0])
+    samples = [
+        sample
+        for prompt in prompts
+        for sample in benchmark.samples(prompt, lambda: [PLAIN, drafting])
+    ]
+    total = benchmark.records[drafting].total
     first = (total.acceptance_by_depth or [0.0])[0]
-    gain = statistics.speedup(statistics.quiet_laps(laps, PLAIN), drafting, PLAIN)
-    accepts, pays = first >= LEAST_ACCEPTANCE, gain.value >= LEAST_SPEEDUP
+    gain = statistics.speedup(statistics.quiet_samples(samples, PLAIN), drafting, PLAIN)
+    accepts, pays = first >= MIN_ACCEPTANCE, gain.value >= MIN_SPEEDUP
     acceptance = (
         f"{first:.0%} of first drafts, {total.acceptance:.0%} of all, at depth {drafting.depth}"
     )
@@ -106,7 +108,7 @@ def _trial(model: Model) -> list[Check]:
     if not pays:
         why = _why_slow(model, drafting, prompts[0]) if accepts else "Too few drafts are accepted."
         speed += f". {why}"
-    pairs = zip(track.records[PLAIN].replies, track.records[drafting].replies, strict=True)
+    pairs = zip(benchmark.records[PLAIN].replies, benchmark.records[drafting].replies, strict=True)
     differing = sum(plain != drafted for plain, drafted in pairs)
     agreement = (
         f"{PROMPTS - differing} of {PROMPTS} replies equal plain decoding's, token for token"
@@ -128,16 +130,16 @@ def _trial(model: Model) -> list[Check]:
 
 
 def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]]) -> str:
-    source, loaded = model.located.head, model.loaded
-    if source and model.located.head_kind == MTP and any("pre_fc" in name for name in source.names):
+    source, loaded = model.files.head, model.loaded
+    if source and model.files.head_kind == MTP and any("pre_fc" in name for name in source.names):
         other = "delta" if norm_encoding(source, source.load())[0] == "absolute" else "absolute"
         reread = replace(source, declared={**source.declared, "mtplx_mtp_norm_encoding": other})
-        family = family_for(model.located.checkpoint.config)
+        family = family_for(model.files.checkpoint.config)
         head = family.head(reread, loaded.target, loaded.backend, 8)
         engine = Engine(replace(loaded, head=head), model.context_window)
         options = Options(speculation=replace(drafting, depth=1, p_min=0), max_tokens=REPLY_TOKENS)
         total = sum((engine.generate(prompt, options).stats for prompt in prompts[:2]), Stats())
-        if total.acceptance >= LEAST_ACCEPTANCE:
+        if total.acceptance >= MIN_ACCEPTANCE:
             return (
                 f"Cause: the norm encoding. Read as {other}, the head gets {total.acceptance:.0%}. "
                 f'Set "mtplx_mtp_norm_encoding": "{other}" in the config.json beside it.'

@@ -9,12 +9,12 @@ import mlx.core as mx
 from mtplx.engine.round.engine import Engine
 from mtplx.types import Options
 
-WARM_PAIRS, LEAST_PAIRS, MOST_PAIRS = 3, 5, 30
+WARM_PAIRS, MIN_PAIRS, MAX_PAIRS = 3, 5, 30
 # The matmul also keeps rows independent of the row count, which is worth a little time.
 PIN_ALLOWANCE = 0.98
 
 
-def race_kernels(
+def compare_kernels(
     engine: Engine,
     prompt: list[int],
     options: Options,
@@ -45,8 +45,8 @@ def race_kernels(
 
     for name in backend.kernels:
         deadline, ratios = clock() + seconds / len(backend.kernels), list[float]()
-        while len(ratios) < WARM_PAIRS + LEAST_PAIRS or (
-            len(ratios) < MOST_PAIRS and clock() < deadline
+        while len(ratios) < WARM_PAIRS + MIN_PAIRS or (
+            len(ratios) < MAX_PAIRS and clock() < deadline
         ):
             ratios.append(timed_round(name, on=False) / timed_round(name, on=True))
         if gate.passed[name] and name not in gate.failures:

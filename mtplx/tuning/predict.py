@@ -8,8 +8,8 @@ from statistics import fmean
 import mlx.core as mx
 import numpy as np
 
-from mtplx.engine.drafting.cost_model import KNEE, LEAST_SHARE
-from mtplx.engine.drafting.policy import Limit, Outcome
+from mtplx.engine.drafting.cost_model import KNEE, MIN_SHARE
+from mtplx.engine.drafting.policy import DraftBudget, RoundStats
 from mtplx.engine.round.engine import Engine
 from mtplx.engine.round.verify import verify
 from mtplx.engine.sequence import Draft
@@ -18,7 +18,7 @@ from mtplx.types import Options
 
 ROWS = (1, 2, 3, 4, 6, 9, 17)
 STEPS = 3  # timed together
-MOST_REPEATS = 12
+MAX_REPEATS = 12
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class CostTable:
         one = self.by_rows[1]
         near = (self.round(KNEE, 0) - one) / (KNEE - 1)
         far = (self.by_rows[ROWS[-1]] - self.round(KNEE, 0)) / (ROWS[-1] - KNEE)
-        return [round(max(LEAST_SHARE, x / one), 4) for x in (near, far - near, self.step)]
+        return [round(max(MIN_SHARE, x / one), 4) for x in (near, far - near, self.step)]
 
 
 def measure_costs(engine: Engine, prompt: list[int], options: Options, seconds: float) -> CostTable:
@@ -47,7 +47,7 @@ def measure_costs(engine: Engine, prompt: list[int], options: Options, seconds: 
     actions = [_pass(engine, sequence, rows) for rows in ROWS] + [_draft(engine, sequence)]
     times: list[list[float]] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < 2 or (len(times) < MOST_REPEATS and time.perf_counter() < deadline):
+    while len(times) < 2 or (len(times) < MAX_REPEATS and time.perf_counter() < deadline):
         times.append([action() for action in actions])
     # Noise only ever adds time, and the first repeat compiles kernels.
     *passes, step = np.percentile(times[1:], 25, axis=0).tolist()
@@ -56,14 +56,14 @@ def measure_costs(engine: Engine, prompt: list[int], options: Options, seconds: 
 
 def _pass(engine: Engine, sequence: Running, rows: int) -> Callable[[], float]:
     draft = Draft(mx.array(sequence.tokens[-1:] * (rows - 1), mx.int32), ("",) * (rows - 1))
-    draws, backend = [sequence.draw(row) for row in range(rows)], engine.model.backend
+    params, backend = [sequence.draw(row) for row in range(rows)], engine.model.backend
 
     def run() -> float:
         started = time.perf_counter()
         sequence.cache.begin()
-        (part,) = verify(engine.model.target, [sequence], [Limit()], [draft], ())
+        (part,) = verify(engine.model.target, [sequence], [DraftBudget()], [draft], ())
         assert part.logits is not None
-        backend.evaluate([backend.sample(part.logits, draws)[0]])
+        backend.evaluate([backend.sample(part.logits, params)[0]])
         sequence.cache.commit(0)
         return time.perf_counter() - started
 
@@ -72,7 +72,7 @@ def _pass(engine: Engine, sequence: Running, rows: int) -> Callable[[], float]:
 
 def _draft(engine: Engine, sequence: Running) -> Callable[[], float]:
     def run() -> float:
-        limits = [Limit(depth=STEPS)]
+        limits = [DraftBudget(depth=STEPS)]
         started = time.perf_counter()
         (draft,) = engine.drafter.propose([sequence], limits)
         engine.model.backend.evaluate([draft.tokens])
@@ -84,10 +84,10 @@ def _draft(engine: Engine, sequence: Running) -> Callable[[], float]:
 
 
 def predicted_speed(
-    outcomes: Sequence[Outcome], tables: Sequence[CostTable], depth: int, p_min: float
+    outcomes: Sequence[RoundStats], tables: Sequence[CostTable], depth: int, p_min: float
 ) -> float:
     """Tokens a second, had the recorded rounds been cut to this depth and gate."""
-    limit, tokens, rounds = Limit(depth=depth, p_min=p_min), 0, []
+    limit, tokens, rounds = DraftBudget(depth=depth, p_min=p_min), 0, []
     for recorded in outcomes:
         kept = min(recorded.verified, limit.keep(recorded.confidences[:depth]))
         tokens += 1 + min(kept, recorded.accepted)

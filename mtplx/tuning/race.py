@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from mtplx.tuning.statistics import Turns, quiet_laps, speedup
+from mtplx.tuning.statistics import Timings, quiet_samples, speedup
 from mtplx.types import Speculation
 
 PLAIN = Speculation()
@@ -19,25 +19,25 @@ class Race:
 
         self.contenders = list(settings)
         self._pinned = [PLAIN, *pinned]
-        self.laps: list[Turns[Speculation]] = []
+        self.samples: list[Timings[Speculation]] = []
 
     def field(self) -> list[Speculation]:
         return list(dict.fromkeys(self._pinned + self.contenders))
 
     @property
-    def counted(self) -> list[Turns[Speculation]]:
-        return quiet_laps(self.laps, PLAIN)
+    def counted(self) -> list[Timings[Speculation]]:
+        return quiet_samples(self.samples, PLAIN)
 
     def run(
         self,
-        replies: Iterable[Iterable[Turns[Speculation]]],
+        replies: Iterable[Iterable[Timings[Speculation]]],
         least_replies: int,
         out_of_time: Callable[[], bool],
     ) -> None:
         """Nothing is dropped before `least_replies`, since settings suit some texts more."""
-        for done, laps in enumerate(replies, start=1):
-            for lap in laps:
-                self.laps.append(lap)
+        for done, samples in enumerate(replies, start=1):
+            for sample in samples:
+                self.samples.append(sample)
                 if out_of_time():
                     return
             if done >= least_replies:
@@ -48,14 +48,14 @@ class Race:
                 return
 
     def _leader(self, among: Sequence[Speculation]) -> Speculation:
-        laps, leader = self.counted, among[0]
+        samples, leader = self.counted, among[0]
         for other in among[1:]:
-            leader = other if speedup(laps, other, leader).value > 1 else leader
+            leader = other if speedup(samples, other, leader).value > 1 else leader
         return leader
 
     def _drop_losers(self) -> None:
-        laps, leader = self.counted, self._leader(self.contenders)
-        behind = {other: speedup(laps, other, leader) for other in self.contenders}
+        samples, leader = self.counted, self._leader(self.contenders)
+        behind = {other: speedup(samples, other, leader) for other in self.contenders}
         self.contenders = [
             other
             for other, ratio in behind.items()
@@ -63,13 +63,15 @@ class Race:
         ]
 
     def _settled(self) -> bool:
-        laps, winner = self.counted, self.winner()
-        return all(speedup(laps, other, winner).high < DOUBTFUL_LEAD for other in self.contenders)
+        samples, winner = self.counted, self.winner()
+        return all(
+            speedup(samples, other, winner).high < DOUBTFUL_LEAD for other in self.contenders
+        )
 
     def winner(self) -> Speculation:
         """The simplest setting that the leader does not clearly beat."""
-        laps, leader = self.counted, self._leader(self.contenders)
-        leads = {other: speedup(laps, leader, other) for other in self.contenders}
+        samples, leader = self.counted, self._leader(self.contenders)
+        leads = {other: speedup(samples, leader, other) for other in self.contenders}
         return next(
             other
             for other, lead in leads.items()

@@ -16,15 +16,15 @@ def interval(name: str, estimate: statistics.Estimate) -> Row:
 
 
 def setting_row(
-    laps: Sequence[statistics.Turns[Speculation]], setting: Speculation, total: Stats
+    samples: Sequence[statistics.Timings[Speculation]], setting: Speculation, total: Stats
 ) -> Row:
     return {
         "depth": setting.depth,
         "p_min": setting.p_min,
         "sampling": setting.sampling,
         "draft_vocab": setting.draft_vocab,
-        **interval("tok_s", statistics.speed(laps, setting)),
-        **interval("speedup", statistics.speedup(laps, setting, PLAIN)),
+        **interval("tok_s", statistics.speed(samples, setting)),
+        **interval("speedup", statistics.speedup(samples, setting, PLAIN)),
         "acceptance": total.acceptance,
         "acceptance_by_depth": total.acceptance_by_depth,
         "tokens_per_forward": total.tokens_per_forward,

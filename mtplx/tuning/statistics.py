@@ -7,10 +7,10 @@ import numpy as np
 
 RESAMPLES = 400
 BUSY = 1.3  # times the usual time of a token
-LEAST_QUIET_LAPS = 6
+MIN_QUIET_SAMPLES = 6
 
 Key = TypeVar("Key", bound=Hashable)
-Turns = Mapping[Key, tuple[int, float]]  # tokens and seconds
+Timings = Mapping[Key, tuple[int, float]]  # tokens and seconds
 
 
 class Estimate(NamedTuple):
@@ -19,8 +19,10 @@ class Estimate(NamedTuple):
     high: float
 
 
-def _estimate(laps: Sequence[Turns[Key]], keys: list[Key], statistic: Any) -> Estimate:
-    rows = [[lap[key] for key in keys] for lap in laps if all(key in lap for key in keys)]
+def _estimate(samples: Sequence[Timings[Key]], keys: list[Key], statistic: Any) -> Estimate:
+    rows = [
+        [sample[key] for key in keys] for sample in samples if all(key in sample for key in keys)
+    ]
     table = np.array(rows, float)  # [laps, keys, 2]
     if not rows or not table.sum(axis=0).all():
         return Estimate(0.0, 0.0, 0.0)
@@ -33,14 +35,14 @@ def _estimate(laps: Sequence[Turns[Key]], keys: list[Key], statistic: Any) -> Es
     return Estimate(float(values[0]), float(low), float(high))
 
 
-def speed(laps: Sequence[Turns[Key]], key: Key) -> Estimate:
+def speed(samples: Sequence[Timings[Key]], key: Key) -> Estimate:
     """Tokens a second."""
-    return _estimate(laps, [key], lambda own: own)
+    return _estimate(samples, [key], lambda own: own)
 
 
-def speedup(laps: Sequence[Turns[Key]], key: Key, over: Key) -> Estimate:
+def speedup(samples: Sequence[Timings[Key]], key: Key, over: Key) -> Estimate:
     """The ratio of two speeds, on the laps that both ran."""
-    return _estimate(laps, [key, over], lambda own, other: own / other)
+    return _estimate(samples, [key, over], lambda own, other: own / other)
 
 
 def median(values: Sequence[float]) -> Estimate:
@@ -49,28 +51,28 @@ def median(values: Sequence[float]) -> Estimate:
     return Estimate(float(np.median(values)), float(low), float(high))
 
 
-def _token_times(laps: Sequence[Turns[Key]], plain: Key) -> Any:
-    turns = [lap.get(plain, (0, 0.0)) for lap in laps]
+def _token_times(samples: Sequence[Timings[Key]], plain: Key) -> Any:
+    turns = [sample.get(plain, (0, 0.0)) for sample in samples]
     return np.array([seconds / tokens if tokens else np.nan for tokens, seconds in turns])
 
 
-def quiet_laps(laps: Sequence[Turns[Key]], plain: Key) -> list[Turns[Key]]:
+def quiet_samples(samples: Sequence[Timings[Key]], plain: Key) -> list[Timings[Key]]:
     """Laps with plain decoding at its usual speed at both ends.
 
     Pairing cancels a slow spell only if it slows all settings alike, and losing a core does not.
     """
-    times = _token_times(laps, plain)
-    if np.isfinite(times).sum() < LEAST_QUIET_LAPS:
-        return list(laps)
+    times = _token_times(samples, plain)
+    if np.isfinite(times).sum() < MIN_QUIET_SAMPLES:
+        return list(samples)
     busy = times > BUSY * np.nanpercentile(times, 20)
-    quiet = [lap for i, lap in enumerate(laps) if not busy[i : i + 2].any()]
-    return quiet if len(quiet) >= LEAST_QUIET_LAPS else list(laps)
+    quiet = [sample for i, sample in enumerate(samples) if not busy[i : i + 2].any()]
+    return quiet if len(quiet) >= MIN_QUIET_SAMPLES else list(samples)
 
 
-def drift(laps: Sequence[Turns[Key]], plain: Key) -> float:
+def drift(samples: Sequence[Timings[Key]], plain: Key) -> float:
     """How much slower plain decoding was, at its best, in the last third than in the first."""
-    times = _token_times(laps, plain)
+    times = _token_times(samples, plain)
     times = times[np.isfinite(times)]
-    if (third := len(times) // 3) < LEAST_QUIET_LAPS:
+    if (third := len(times) // 3) < MIN_QUIET_SAMPLES:
         return 0.0
     return float(np.percentile(times[-third:], 25) / np.percentile(times[:third], 25) - 1)

@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import Outcome
+from mtplx.engine.drafting.policy import RoundStats
 from mtplx.engine.round.engine import Engine, outcome
 from mtplx.engine.sequence import Sequence
 from mtplx.model import Model
 from mtplx.stats import Stats
 from mtplx.types import Options, Speculation
 
-TURN_TOKENS = 12
+TOKENS_PER_SAMPLE = 12
 
 
-class Turn(NamedTuple):
+class Timing(NamedTuple):
     tokens: int
     seconds: float
 
 
-Lap = dict[Speculation, Turn]  # one turn each, over the same stretch of text
+PairedSample = dict[Speculation, Timing]  # one turn each, over the same stretch of text
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Record:
 
     stats: list[Stats] = field(default_factory=list)
     replies: list[list[int]] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[RoundStats] = field(default_factory=list)
 
     @property
     def total(self) -> Stats:
@@ -40,11 +40,11 @@ class Record:
 
 def fixed(model: Model, depth: int, p_min: float = 0.0, sampling: str = "coupled") -> Speculation:
     """The head alone, exactly as set."""
-    kind = model.located.head_kind
+    kind = model.files.head_kind
     if not depth:
         return Speculation()
     assert kind
-    sharpness = model.located.pack.file.draft_temperature
+    sharpness = model.files.pack.file.draft_temperature
     return Speculation(
         mode="mtp",
         sources=(kind,),
@@ -55,7 +55,7 @@ def fixed(model: Model, depth: int, p_min: float = 0.0, sampling: str = "coupled
     )
 
 
-class Track:
+class InterleavedBenchmark:
     def __init__(self, model: Model, options: Options) -> None:
         """`options` is what all settings share. They get one seed, and so the same text."""
         seed = options.sampling.seed or 0
@@ -71,7 +71,9 @@ class Track:
             options = replace(self.options, speculation=speculation, max_tokens=tokens)
             self._model.new_engine().generate(prompt, options)
 
-    def laps(self, prompt: list[int], field: Callable[[], list[Speculation]]) -> Iterator[Lap]:
+    def samples(
+        self, prompt: list[int], field: Callable[[], list[Speculation]]
+    ) -> Iterator[PairedSample]:
         """One reply from each setting. `field` may drop settings from lap to lap; its first always
         runs first, and the others take turns at following it."""
         running: dict[Speculation, Sequence] = {}
@@ -88,10 +90,10 @@ class Track:
             next(engine.stream(running[speculation]))  # the prompt, which is not timed here
             mx.synchronize()
             record.stats.append(running[speculation].stats)
-        goal, lap = 1, 0
+        goal, sample = 1, 0
         while order := [speculation for speculation in field() if not running[speculation].result]:
-            goal, lap = goal + TURN_TOKENS, lap + 1
-            shift = 1 + lap % max(1, len(order) - 1)
+            goal, sample = goal + TOKENS_PER_SAMPLE, sample + 1
+            shift = 1 + sample % max(1, len(order) - 1)
             order = order[:1] + order[shift:] + order[1:shift]
             yield {
                 speculation: self._turn(speculation, running[speculation], goal)
@@ -100,7 +102,7 @@ class Track:
         for speculation, sequence in running.items():
             self.records[speculation].replies.append(sequence.tokens[len(prompt) :])
 
-    def _turn(self, speculation: Speculation, sequence: Sequence, goal: int) -> Turn:
+    def _turn(self, speculation: Speculation, sequence: Sequence, goal: int) -> Timing:
         engine, stats, verdicts = self._engines[speculation], sequence.stats, []
         before, started = stats.generated_tokens, time.perf_counter()
         while stats.generated_tokens < goal and not sequence.result:
@@ -108,6 +110,6 @@ class Track:
             if sequence.error:
                 raise sequence.error
         mx.synchronize()
-        turn = Turn(stats.generated_tokens - before, time.perf_counter() - started)
+        turn = Timing(stats.generated_tokens - before, time.perf_counter() - started)
         self.records[speculation].outcomes += map(outcome, verdicts)
         return turn

@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mtplx.model import Model
-from mtplx.models.heads.mtp import LayerHead
+from mtplx.models.heads.mtp import MtpHead
 from mtplx.settings.config_file import Profile
 from mtplx.tuning import statistics
-from mtplx.tuning.kernels import race_kernels
+from mtplx.tuning.kernels import compare_kernels
 from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN, Race
 from mtplx.tuning.results import Row, interval, setting_row
-from mtplx.tuning.timing import Lap, Track, fixed
+from mtplx.tuning.timing import InterleavedBenchmark, PairedSample, fixed
 from mtplx.types import MtplxError, Options, Speculation
 
 REPLY_TOKENS = 128
@@ -65,21 +65,21 @@ class Tuner:
         trimmed = self._trimmed(by_depth)
         race = Race([PLAIN, *by_depth, *trimmed], pinned=[static, *filter(None, [deep])])
         self._stage = "Timing in turns"
-        track = Track(self._model, self._options)
-        track.warm(race.field(), self._prompts[0])
+        benchmark = InterleavedBenchmark(self._model, self._options)
+        benchmark.warm(race.field(), self._prompts[0])
         # The race always gets its share, so that a slow start cannot leave it with nothing.
         finish = max(1.0, self._spent() + 1 - SURVEY_SHARE - COST_SHARE)
         race.run(
-            self._replies(track, race.field),
+            self._replies(benchmark, race.field),
             min(6, len(self._prompts)),
             lambda: self._spent() > finish,
         )
-        if not race.laps:
+        if not race.samples:
             raise MtplxError(
                 "The replies were too short to time. Give --prompts with longer answers."
             )
-        laps, best = race.counted, race.winner()
-        rows = {s: setting_row(laps, s, track.records[s].total) for s in track.records}
+        samples, best = race.counted, race.winner()
+        rows = {s: setting_row(samples, s, benchmark.records[s].total) for s in benchmark.records}
         for row in rows.values():  # settings that left early ran at other times, so scale them
             row |= {
                 f"tok_s{end}": rows[PLAIN]["tok_s"] * row[f"speedup{end}"]
@@ -87,7 +87,7 @@ class Tuner:
             }
         # The table has one row for each depth, and the winner's is among them.
         by_depth = [best if setting.depth == best.depth else setting for setting in by_depth]
-        deep_pays = deep is not None and statistics.speedup(laps, deep, best).value > 1
+        deep_pays = deep is not None and statistics.speedup(samples, deep, best).value > 1
         profile = Profile(
             setup=self._model.setup,
             depth=best.depth,
@@ -105,7 +105,7 @@ class Tuner:
             **rows[best],
             "candidates": [rows[setting] for setting in (PLAIN, *by_depth)],
             "static": rows[static],
-            "over_static": interval("speedup", statistics.speedup(laps, best, static)),
+            "over_static": interval("speedup", statistics.speedup(samples, best, static)),
             "gated": deep and rows[deep],
             "gated_depth": profile.gated_depth,
             "kernel_speedups": kernels,
@@ -115,9 +115,9 @@ class Tuner:
         return Tuning(profile, report)
 
     def _replies(
-        self, track: Track, field: Callable[[], list[Speculation]]
-    ) -> Iterator[Iterator[Lap]]:
-        return (track.laps(prompt, field) for prompt in itertools.cycle(self._prompts))
+        self, benchmark: InterleavedBenchmark, field: Callable[[], list[Speculation]]
+    ) -> Iterator[Iterator[PairedSample]]:
+        return (benchmark.samples(prompt, field) for prompt in itertools.cycle(self._prompts))
 
     def _race_kernels(self, depth: int) -> dict[str, float]:
         model, self._stage = self._model, "Racing the kernels"
@@ -129,7 +129,7 @@ class Tuner:
             max_tokens=None,
             ignore_eos=True,
         )
-        speedups = race_kernels(
+        speedups = compare_kernels(
             model.new_engine(),
             self._prompts[0],
             options,
@@ -142,7 +142,7 @@ class Tuner:
     def _trimmed(self, by_depth: list[Speculation]) -> list[Speculation]:
         """A trimmed draft vocabulary can hurt other languages, so it has to win its own race."""
         loaded = self._model.loaded
-        trims = isinstance(loaded.head, LayerHead) and loaded.head.vocabulary is None
+        trims = isinstance(loaded.head, MtpHead) and loaded.head.vocabulary is None
         if not trims or loaded.vocabulary_size < 3 * DRAFT_VOCABULARY:
             return []
         return [replace(setting, draft_vocab=DRAFT_VOCABULARY) for setting in by_depth[-2:]]
@@ -176,18 +176,18 @@ class Tuner:
         )
         surveys = [fixed(model, depths[-1], 0.0, sampling) for sampling in samplings]
         long = fixed(model, DEEP, DEEP_GATE, samplings[0])
-        track = Track(model, self._options)
+        benchmark = InterleavedBenchmark(model, self._options)
         for prompt in self._prompts:
-            for _ in track.laps(prompt, lambda: [*surveys, long]):
+            for _ in benchmark.samples(prompt, lambda: [*surveys, long]):
                 if self._spent() > SURVEY_SHARE:
                     break
             if self._spent() > SURVEY_SHARE:
                 break
 
         def speed(survey: Speculation, depth: int, p_min: float) -> float:
-            return predicted_speed(track.records[survey].outcomes, tables, depth, p_min)
+            return predicted_speed(benchmark.records[survey].outcomes, tables, depth, p_min)
 
-        if len(track.records[surveys[0]].outcomes) < ROUNDS_TO_COMPARE:
+        if len(benchmark.records[surveys[0]].outcomes) < ROUNDS_TO_COMPARE:
             surveys = surveys[:1]
         by_depth = []
         for depth in depths:
@@ -216,9 +216,9 @@ def _brief(row: Row) -> Row:
 def _warnings(race: Race, load: float) -> Iterator[str]:
     if load > 0.75 * (os.cpu_count() or 1):
         yield f"The machine was already busy (load {load:.1f}). Tuning is surest on a quiet one."
-    if (set_aside := 1 - len(race.counted) / len(race.laps)) > 0.25:
+    if (set_aside := 1 - len(race.counted) / len(race.samples)) > 0.25:
         yield f"Other work slowed {set_aside:.0%} of the turns, which were set aside."
-    if (drift := statistics.drift(race.laps, PLAIN)) > 0.1:
+    if (drift := statistics.drift(race.samples, PLAIN)) > 0.1:
         yield f"Plain decoding slowed by {drift:.0%} during the run: the machine may be throttling."
     if len(race.counted) < 20:
         yield f"Only {len(race.counted)} turns were timed. A larger --budget gives a surer answer."

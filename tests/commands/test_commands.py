@@ -126,7 +126,7 @@ def test_a_trimmed_vocabulary_that_wins_its_race_is_stored_and_used(
     cli, config, checkpoint, monkeypatch
 ):
     def trimmed(race):
-        return next(setting for setting in race.laps[0] if setting.draft_vocab)
+        return next(setting for setting in race.samples[0] if setting.draft_vocab)
 
     monkeypatch.setattr("mtplx.tuning.tuner.DRAFT_VOCABULARY", 32)
     monkeypatch.setattr("mtplx.tuning.race.Race.winner", trimmed)

@@ -14,7 +14,7 @@ import mtplx
 from mtplx.engine.drafting.ngram import SuffixAutomaton
 from mtplx.engine.output.text import StopStrings
 from mtplx.kernels import sampling
-from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.types import Grammar
 from tests.support import tiny
 from tests.support.drafters import Scripted
@@ -49,8 +49,8 @@ def test_samples_follow_the_filtered_distribution(model):
         ((1, 0, 0.7, 0), 3),
         ((1, 0, 1, 0.5), 2),
     ]:
-        draws = [Draw(*draw, noise_key(7, row)) for row in range(4000)]
-        counts = np.bincount(model.loaded.backend.sample(logits, draws)[0], minlength=6)
+        params = [SamplingParams(*draw, noise_key(7, row)) for row in range(4000)]
+        counts = np.bincount(model.loaded.backend.sample(logits, params)[0], minlength=6)
         assert not counts[kept:].any()
         assert (
             np.abs(counts[:kept] / 4000 - probabilities[:kept] / probabilities[:kept].sum()).max()
@@ -347,7 +347,7 @@ def test_rejection_sampling_keeps_the_distribution(tmp_path, monkeypatch):
 
 def test_the_heads_cache_is_right_whoever_drafted(model):
     """After rounds of n-grams, rejections and no drafts at all, the head says what a fresh one does."""
-    from mtplx.engine.drafting.policy import Limit
+    from mtplx.engine.drafting.policy import DraftBudget
 
     engine, options = (
         model.new_engine(),
@@ -363,7 +363,9 @@ def test_the_heads_cache_is_right_whoever_drafted(model):
     fresh = engine.start(sequence.tokens[:-1], options)
     engine.step([fresh])
     fresh.tokens[-1] = sequence.tokens[-1]
-    used, clean = (engine.drafter.propose([s], [Limit(depth=3)])[0] for s in (sequence, fresh))
+    used, clean = (
+        engine.drafter.propose([s], [DraftBudget(depth=3)])[0] for s in (sequence, fresh)
+    )
     assert mx.array_equal(
         mx.concatenate(list(used.confidences)), mx.concatenate(list(clean.confidences))
     )

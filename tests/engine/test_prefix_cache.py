@@ -12,7 +12,7 @@ import pytest
 
 import mtplx
 from mtplx.engine.caching.disk import DiskStore
-from mtplx.engine.caching.prefix_cache import MOST_STATES, STATE, PrefixCache
+from mtplx.engine.caching.prefix_cache import MAX_STATES, STATE, PrefixCache
 from mtplx.engine.scheduling.scheduler import Job, Scheduler
 from tests.conftest import load_stock
 
@@ -142,7 +142,7 @@ def test_snapshots_share_their_entries_and_are_thinned(checkpoint):
     assert (
         entries < 2.5 * length * model.budget.footprint.per_token
     )  # unshared, it would be over 15
-    assert sum(name.endswith(STATE) for name in prefixes._memory) <= MOST_STATES + 2
+    assert sum(name.endswith(STATE) for name in prefixes._memory) <= MAX_STATES + 2
     assert ask(model, turns(words(0), "ok", "A different second question.")) > 100
 
 
@@ -233,8 +233,8 @@ def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family):
     sequence = engine.start(*job)
     while sequence.stats.generated_tokens < 4:
         engine.step([sequence])
-    engine.remember(sequence)
-    sequence.forget()
+    engine.cache_prefix(sequence)
+    sequence.free_caches()
     assert engine.step([sequence])[0].tokens, "one pass is enough"
     list(engine.stream(sequence))
     assert sequence.result.tokens == model.new_engine().generate(*job).tokens

@@ -33,8 +33,8 @@ def tick(patch):
     clock = SimpleNamespace(monotonic=itertools.count(0, 0.05).__next__)
     for name in ("job", "work", "start"):
         patch.setattr(f"mtplx.forge.{name}.time", clock)
-    patch.setattr("mtplx.forge.answers.LEAST_BATCH", 16)
-    patch.setattr("mtplx.forge.answers.MOST_BATCH", 16)
+    patch.setattr("mtplx.forge.answers.MIN_BATCH", 16)
+    patch.setattr("mtplx.forge.answers.MAX_BATCH", 16)
     patch.setattr("mtplx.forge.answers.ANSWER_TOKENS", 40)
     patch.setattr(job, "SAVE_SECONDS", 2)
     patch.setattr(train, "BATCH_TOKENS", 400)
@@ -55,7 +55,7 @@ def forged(trunk, tmp_path_factory):
     own = [job.Prompt("own", text) for text in PROMPTS]
     with pytest.MonkeyPatch.context() as patch:
         tick(patch)
-        card = job.forge(mtplx.load(trunk).plan, out, 0.3, own, True, lambda *_: None)
+        card = job.forge(mtplx.load(trunk).load_config, out, 0.3, own, True, lambda *_: None)
     return out, card
 
 
@@ -218,7 +218,7 @@ def test_held_out_prompts_are_never_trained_on(llama):
 def test_what_cannot_work_is_refused_before_the_long_part(
     cli, trunk, forged, checkpoint, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mtplx.forge.answers.Answerer.step", None)
+    monkeypatch.setattr("mtplx.forge.answers.DataGenerator.step", None)
     out, file = tmp_path / "out", tmp_path / "prompts.txt"
 
     def refusal(*more, model=trunk, out=out):

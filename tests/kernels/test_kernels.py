@@ -21,7 +21,7 @@ from mtplx.kernels.cpu import build, packing
 from mtplx.kernels.cpu.backend import CpuBackend
 from mtplx.kernels.cpu.modules import PagedCache
 from mtplx.kernels.interface import Span
-from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.kernels.training import Training
 from mtplx.models.layers.attention import AttentionLayer
 from mtplx.models.target import Segment, Target
@@ -105,7 +105,7 @@ def test_a_fused_layer_gives_each_4_bit_matrix_its_own_gains(backend):
 
 def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
-    monkeypatch.setattr(packing, "LEAST_CACHED_BYTES", 0)
+    monkeypatch.setattr(packing, "MIN_CACHED_BYTES", 0)
 
     def output(seed, revision):
         mx.random.seed(seed)
@@ -132,11 +132,11 @@ def test_the_gated_delta_kernel_matches_stock(backend, rows, kept, settle):
     net = qwen3_5.GatedDeltaNet(
         qwen3_5.TextModelArgs(hidden_size=32, linear_value_head_dim=12, **sizes)
     )
-    memory = recurrence.Memory(
+    memory = recurrence.RecurrentState(
         *(mx.random.normal(x.shape) for x in recurrence.blank(net, mx.float32))
     )
     old, fresh = (
-        recurrence.Rows(*(mx.random.normal((n, width)) for width in (net.conv_dim, 4, 4)))
+        recurrence.DeltaInputs(*(mx.random.normal((n, width)) for width in (net.conv_dim, 4, 4)))
         for n in (4, rows)
     )
     before = recurrence.advance(net, memory, old.first(kept))[1] if kept else memory
@@ -146,7 +146,7 @@ def test_the_gated_delta_kernel_matches_stock(backend, rows, kept, settle):
     assert all(close(a, b, 1e-5) for a, b in zip(ours, after if settle else before, strict=True))
     _, first = backend.replay(net, memory, old, kept, fresh.first(1), True)
     if rows > 1:
-        rest = recurrence.Rows(*(part[1:] for part in fresh))
+        rest = recurrence.DeltaInputs(*(part[1:] for part in fresh))
         assert mx.array_equal(backend.replay(net, first, old, 0, rest, True)[0], out[1:])
 
 
@@ -168,11 +168,11 @@ def test_training_operations_and_their_gradients_match_stock(backend, flips):
     mx.random.seed(0)
     a, b = (mx.random.normal((2, lines, 301)) * 0.3 for lines in (19, 35))
     a, b = a.swapaxes(1, 2) if flips[0] else a, b if flips[1] else b.swapaxes(1, 2)
-    slope = mx.random.normal((2, 19, 35))
+    grad = mx.random.normal((2, 19, 35))
 
     def run(training):
         function = lambda a, b: training.softmax(training.matmul(a, b, flips))  # noqa: E731
-        value, gradients = mx.vjp(function, [a, b], [slope])
+        value, gradients = mx.vjp(function, [a, b], [grad])
         return value + gradients
 
     for ours, theirs in zip(run(backend.training()), run(Training()), strict=True):
@@ -215,7 +215,7 @@ def test_each_call_of_a_compiled_function_is_evaluated(backend):
 
 @pytest.mark.parametrize("most_outputs", [2, 64])
 def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_outputs):
-    monkeypatch.setattr("mtplx.kernels.cpu.modules.MOST_OUTPUTS", most_outputs)
+    monkeypatch.setattr("mtplx.kernels.cpu.modules.MAX_OUTPUTS", most_outputs)
     fused = llama.loaded.target
     tokens, taps, results = mx.arange(12), (1, 0), []
     for target in (fused, Target(fused.model, fused.layers)):
@@ -329,13 +329,13 @@ def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
 def test_sampler_matches_plain_mlx(backend, settings, size):
     logits = mx.random.normal((40, size), key=mx.random.key(size)) * 2
     logits[::2, 3] = -mx.inf
-    draws = [Draw(*settings, noise_key(1, row)) for row in range(40)]
+    params = [SamplingParams(*settings, noise_key(1, row)) for row in range(40)]
     for ids in (None, mx.arange(size) * 3):
-        ours, theirs = backend.sample(logits, draws, ids), sampling.sample(logits, draws, ids)
+        ours, theirs = backend.sample(logits, params, ids), sampling.sample(logits, params, ids)
         assert ours[0].tolist() == theirs[0].tolist()
         assert mx.allclose(ours[1], theirs[1], atol=1e-5)
     assert mx.allclose(
-        backend.distribution(logits, draws), sampling.distribution(logits, draws), atol=1e-5
+        backend.distribution(logits, params), sampling.distribution(logits, params), atol=1e-5
     )
 
 

@@ -12,12 +12,12 @@ from mlx_lm.models.qwen3_5 import GatedDeltaNet, TextModelArgs
 import mtplx
 from mtplx.kernels.metal import delta, head_input, launch, matmul, sample
 from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.kernels.recurrence import Memory, Rows
-from mtplx.kernels.sampling import Draw, noise_key
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
+from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.kernels.stock import StockBackend
 from mtplx.kernels.validator import difference
 from mtplx.tuning.doctor import examine_kernels
-from mtplx.tuning.kernels import race_kernels
+from mtplx.tuning.kernels import compare_kernels
 from tests.conftest import load_stock
 from tests.support import metal_emulator
 
@@ -124,14 +124,14 @@ def delta_fault(dtype=F32, key_heads=1, value_heads=2, dim=32, kept=2, rows=3, s
     net.A_log = mx.random.uniform(-3, 0, (value_heads,))
 
     def some(count):
-        return Rows(
+        return DeltaInputs(
             *(
                 mx.random.normal((count, width)).astype(dtype)
                 for width in (net.conv_dim, value_heads, value_heads)
             )
         )
 
-    memory = Memory(some(3).mixed, 0.1 * mx.random.normal((1, value_heads, dim, dim)))
+    memory = RecurrentState(some(3).mixed, 0.1 * mx.random.normal((1, value_heads, dim, dim)))
     arguments = net, memory, some(kept + 1), kept, some(rows), settle
     return difference(delta.kernel(*arguments), delta.reference(*arguments))
 
@@ -166,7 +166,7 @@ def sample_fault(
     logits = shape(3 * mx.random.normal((len(settings), size))).astype(dtype)
     arguments = (
         logits,
-        [Draw(*s, noise_key(3, row)) for row, s in enumerate(settings)],
+        [SamplingParams(*s, noise_key(3, row)) for row, s in enumerate(settings)],
         mx.arange(size) * 2 if mapped else None,
     )
     return difference(sample.kernel(*arguments), sample.reference(*arguments))
@@ -326,7 +326,7 @@ def test_the_race_keeps_the_winners_and_doctor_shows_them(
         return now.time
 
     def race(pin):
-        return race_kernels(
+        return compare_kernels(
             model.new_engine(), PROMPT[:3], model.options(depth=1, max_tokens=70), 0, pin, clock
         )
 

@@ -17,7 +17,7 @@ from mtplx.models.layers import latent
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.models.weights import quantize
 from tests.conftest import load_stock
-from tests.models.test_families import PROMPT, draft_error, draft_logits, trunk_pass
+from tests.models.test_families import PROMPT, draft_error, draft_logits, target_pass
 from tests.models.test_hub import hub  # noqa: F401
 from tests.models.test_layouts import needs_shared, real_model, real_tensors
 from tests.support import tiny
@@ -25,7 +25,7 @@ from tests.support import tiny
 
 def trunk_error(model, family):
     target = model.loaded.target
-    logits = target.logits(trunk_pass(model, tiny.TOKENS[:20], target.new_cache()).hidden)
+    logits = target.logits(target_pass(model, tiny.TOKENS[:20], target.new_cache()).hidden)
     return np.abs(logits - np.load(tiny.FIXTURES / f"{family}.npz")["trunk"]).max()
 
 
@@ -36,7 +36,7 @@ def saved(folder, config, weights):
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
 def test_long_prompts_take_other_paths_to_the_same_logits(tmp_path, monkeypatch, family):
     monkeypatch.setattr(latent, "EXPANDED_FROM", 2)
-    monkeypatch.setattr(latent, "MOST_SCORES", 1000)
+    monkeypatch.setattr(latent, "MAX_SCORES", 1000)
     assert trunk_error(load_stock(tiny.write(tmp_path, family), quantize="none"), family) < 1e-4
 
 
@@ -127,14 +127,14 @@ def test_only_the_heads_shards_are_downloaded_and_it_is_converted_once(
         "model-00003",
         "model-00004",
     ]
-    assert model.located.head.bits == 8 and "4-bit" not in caplog.text
+    assert model.files.head.bits == 8 and "4-bit" not in caplog.text
     expected = np.load(tiny.FIXTURES / f"{family}.npz")["drafts"]
     assert 0 < np.median(np.abs(draft_logits(model) - expected)) < 0.05
     shutil.rmtree(tmp_path / "cache")
     hub.fetched.clear()
     again = load_stock(trunk, head="me/tiny", quantize="none")
     assert not hub.fetched and np.array_equal(draft_logits(again), draft_logits(model))
-    model.located.head.files[0].write_bytes(b"damaged")
+    model.files.head.files[0].write_bytes(b"damaged")
     for source in ("me/tiny", original):
         mended = load_stock(trunk, head=source, quantize="none")
         assert np.array_equal(draft_logits(mended), draft_logits(model))

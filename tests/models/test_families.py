@@ -19,7 +19,7 @@ from tests.support.drafters import Scripted
 PROMPT = [int(t) for t in np.random.RandomState(1).randint(0, 256, 45)]
 
 
-def trunk_pass(model, tokens, cache):
+def target_pass(model, tokens, cache):
     target, head = model.loaded.target, model.loaded.head
     return target.forward(
         mx.array(tokens), [Segment(cache, len(tokens))], head.taps if head else ()
@@ -29,7 +29,7 @@ def trunk_pass(model, tokens, cache):
 def draft_logits(model):
     """Three steps along fixed tokens, after a prompt of twenty."""
     head, cache = model.loaded.head, model.loaded.target.new_cache()
-    states, own = head.read(trunk_pass(model, tiny.TOKENS[:20], cache)), head.new_cache(cache)
+    states, own = head.read(target_pass(model, tiny.TOKENS[:20], cache)), head.new_cache(cache)
     logits = []
     for tokens in (tiny.TOKENS[1:21], tiny.TOKENS[21:22], tiny.TOKENS[22:23]):
         scores, states, _ = head.step(mx.array(tokens), states, [Span(own, len(tokens))])
@@ -52,7 +52,7 @@ def test_logits_match_transformers(tmp_path, family):
     target, tolerance = model.loaded.target, 1e-3 if family in tiny.GEMMAS else 1e-4
     cache = target.new_cache()
     chunks = tiny.TOKENS[:11], tiny.TOKENS[11:12], tiny.TOKENS[12:20]
-    logits = mx.concatenate([target.logits(trunk_pass(model, c, cache).hidden) for c in chunks])
+    logits = mx.concatenate([target.logits(target_pass(model, c, cache).hidden) for c in chunks])
     assert np.abs(logits - np.load(tiny.FIXTURES / f"{family}.npz")["trunk"]).max() < tolerance
     if family != "llama":
         assert draft_error(model, family) < tolerance
@@ -79,7 +79,7 @@ def test_wrong_wiring_would_be_caught(tmp_path, family, fault):
 
 
 def mlx_lm_tokens(model, count, **options):
-    checkpoint = model.located.checkpoint
+    checkpoint = model.files.checkpoint
     classes = family_for(checkpoint.config).classes
     reference, _ = load_model(checkpoint.folder, get_model_classes=classes)
     return [t for t, _ in generate_step(mx.array(PROMPT), reference, max_tokens=count, **options)]
@@ -125,7 +125,7 @@ def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
     model = load_stock(checkpoint(family, dtype), ignore_eos=True, max_tokens=40, **options)
     target, head = model.loaded.target, model.loaded.head
     cache = target.new_cache()
-    features = trunk_pass(model, PROMPT[:2], cache)
+    features = target_pass(model, PROMPT[:2], cache)
     step = head.step(mx.array(PROMPT[1:3]), head.read(features), [Span(head.new_cache(cache), 2)])
     assert features.hidden.dtype == step.logits.dtype == step.state.dtype == getattr(mx, dtype)
     sampled = {"temperature": 0.5, "seed": 1}  # greedy text can fall into a loop with no rejections
@@ -218,7 +218,7 @@ def test_dflash_matches_mlx_vlm(tmp_path):
     head, cache = model.loaded.head, model.loaded.target.new_cache()
     own, expected = head.new_cache(cache), np.load(tiny.FIXTURES / "dflash.npz")["drafts"]
     for (start, end), block in zip([(0, 20), (20, 21)], expected, strict=True):
-        states = head.read(trunk_pass(model, tiny.TOKENS[start:end], cache))
+        states = head.read(target_pass(model, tiny.TOKENS[start:end], cache))
         step = head.step(
             mx.array(tiny.TOKENS[start + 1 : end + 1]), states, [Span(own, end - start)]
         )

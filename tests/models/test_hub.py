@@ -51,7 +51,7 @@ def test_a_pack_folder_reads_as_people_save_it(tmp_path, checkpoint):
     text = f'Trunk = "{checkpoint()}"\r\nMTP-Depth-Max = "2"\r\nquantize = 4\r\n[Sampling]\r\nTop-K = 5\r\n'
     (tmp_path / "pack.toml").write_text(text, encoding="utf-16", newline="")
     model = mtplx.load(tmp_path)
-    assert (model.located.depth_max, model.located.bits, model.options().sampling.top_k) == (
+    assert (model.files.depth_max, model.files.bits, model.options().sampling.top_k) == (
         2,
         4,
         5,
@@ -141,7 +141,7 @@ def test_pull_resumes_brings_the_head_and_then_works_offline(hub, cli, monkeypat
     assert "Downloading me/tiny" in pulled.stderr
     assert sorted(hub.fetched) == sorted(hub.files.keys() - {"own.py"})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert mtplx.load("me/tiny").located.head
+    assert mtplx.load("me/tiny").files.head
     assert "HF_HUB_OFFLINE" in cli("pull", "me/other", code=1).stderr
 
 
@@ -167,7 +167,7 @@ def test_other_programs_weights_are_used_where_they_lie(hub, tmp_path, place):
     folder.parent.mkdir(parents=True)
     hub.source.rename(folder)
     before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
-    assert mtplx.load("me/tiny").located.checkpoint.folder == folder
+    assert mtplx.load("me/tiny").files.checkpoint.folder == folder
     assert before == {path: path.stat().st_mtime_ns for path in folder.iterdir()}
     assert hub.fetched == []
 
@@ -176,4 +176,4 @@ def test_another_librarys_cache_works_offline(hub, monkeypatch):
     hub.files["results.json"] = b"{}"
     huggingface_hub.snapshot_download("me/tiny", ignore_patterns="results.json")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert mtplx.load("me/tiny").located.head
+    assert mtplx.load("me/tiny").files.head

@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from mtplx.engine.drafting.cost_model import Costs
-from mtplx.engine.drafting.policy import Outcome, Policy
+from mtplx.engine.drafting.cost_model import CostModel
+from mtplx.engine.drafting.policy import DraftPolicy, RoundStats
 from mtplx.tuning import statistics
 from mtplx.tuning.predict import ROWS, CostTable, predicted_speed
 from mtplx.tuning.prompts import Prompt, read_prompts
 from mtplx.tuning.race import PLAIN, Race
-from mtplx.tuning.timing import TURN_TOKENS
+from mtplx.tuning.timing import TOKENS_PER_SAMPLE
 from mtplx.types import OptionError, Speculation
 
 
@@ -31,7 +31,7 @@ def run_race(seed, seconds=60):
     acceptance, per_draft = chance.uniform(0.1, 0.9), chance.uniform(0.05, 0.5)
     race = Race([at(depth) for depth in range(4)])
 
-    def lap(done, goal, luck):
+    def sample(done, goal, luck):
         turns = {}
         for setting in race.field():
             started, before = now[0], done.setdefault(setting, 0)
@@ -47,7 +47,9 @@ def run_race(seed, seconds=60):
 
     def reply():
         done, luck = {}, [chance.random() for _ in range(140)]
-        return (lap(done, goal, luck) for goal in range(TURN_TOKENS, 128, TURN_TOKENS))
+        return (
+            sample(done, goal, luck) for goal in range(TOKENS_PER_SAMPLE, 128, TOKENS_PER_SAMPLE)
+        )
 
     race.run((reply() for _ in itertools.count()), 6, lambda: now[0] > seconds)
     true = [sum(acceptance**i for i in range(d + 1)) / (1 + per_draft * d) for d in range(4)]
@@ -60,9 +62,9 @@ def test_the_race_lands_within_3_percent_in_95_of_100_trials():
     assert sum(seconds < 30 for seconds in durations) >= 30, "a clear race should end early"
 
 
-def race_over(laps):
-    race = Race(list(laps[0]))
-    race.run([laps], 1, lambda: False)
+def race_over(samples):
+    race = Race(list(samples[0]))
+    race.run([samples], 1, lambda: False)
     return race
 
 
@@ -78,20 +80,20 @@ def test_a_busy_spell_that_favours_another_depth_is_set_aside():
     race = race_over(([quiet] * 5 + [busy] * 5) * 4)
     assert race.winner() == at(2)
     assert statistics.speedup(race.counted, at(2), PLAIN).value == pytest.approx(1 / 0.7)
-    assert statistics.drift(race.laps, PLAIN) == 0
+    assert statistics.drift(race.samples, PLAIN) == 0
     assert statistics.drift([quiet] * 12 + [busy] * 12, PLAIN) == pytest.approx(0.6)
 
 
 def test_prediction_cuts_recorded_rounds_to_a_depth_and_gate():
     table = CostTable(0, {rows: 1 + 0.1 * (rows - 1) for rows in ROWS}, step=0.05)
-    rounds = [Outcome(3, 3, 3, [0.9, 0.9, 0.9]), Outcome(3, 0, 3, [0.2, 0.9, 0.9])]
+    rounds = [RoundStats(3, 3, 3, [0.9, 0.9, 0.9]), RoundStats(3, 0, 3, [0.2, 0.9, 0.9])]
     assert predicted_speed(rounds, [table], 2, 0) == pytest.approx(4 / 2.6)
     assert predicted_speed(rounds, [table], 3, 0.5) == pytest.approx(5 / (1.45 + 1.05))
     assert table.shares() == [0.1, 0.005, 0.05]
 
 
 def test_costs_are_learnt_through_noise_and_drift():
-    costs, chance = Costs(), random.Random(0)
+    costs, chance = CostModel(), random.Random(0)
     for index in range(600):
         drafts = chance.randint(0, 3)
         seconds = (
@@ -103,7 +105,7 @@ def test_costs_are_learnt_through_noise_and_drift():
 
 def simulate(speculation, confidence, row=0.12, step=0.08, tokens=3000, honest=True):
     """The speed over plain decoding, for a head whose confidence is its chance, or a useless one."""
-    policy, chance, done, spent = Policy(), random.Random(0), 0, 0.0
+    policy, chance, done, spent = DraftPolicy(), random.Random(0), 0, 0.0
     while done < tokens:
         (limit,), heard = policy.plan([(speculation, 99)]), []
         while limit.depth and (not heard or limit.wants_more(heard)):
@@ -112,13 +114,14 @@ def simulate(speculation, confidence, row=0.12, step=0.08, tokens=3000, honest=T
         accepted = [*(honest and chance.random() < c for c in heard[:kept]), False].index(False)
         cost = 1 + row * kept + step * len(heard)
         policy.observe(
-            [Outcome(kept, accepted, len(heard), heard, kept)], cost * chance.lognormvariate(0, 0.1)
+            [RoundStats(kept, accepted, len(heard), heard, kept)],
+            cost * chance.lognormvariate(0, 0.1),
         )
         done, spent = done + 1 + accepted, spent + cost
     return done / spent
 
 
-LIVE, GUARDED = at(3, reach=3, steering="live"), at(3, steering="guarded")
+LIVE, GUARDED = at(3, max_adaptive_depth=3, steering="live"), at(3, steering="guarded")
 
 
 def test_live_depth_beats_every_fixed_depth_on_a_mix():
@@ -138,11 +141,11 @@ def test_drafts_that_do_not_pay_are_given_up(steered):
 
 def test_a_full_batch_is_not_probed_all_the_time():
     """With four streams a row costs most of a token, so a middling head should rest."""
-    policy, chance, drafting_rounds = Policy([0.12, 0.15, 0.2]), random.Random(0), 0
+    policy, chance, drafting_rounds = DraftPolicy([0.12, 0.15, 0.2]), random.Random(0), 0
     for _ in range(400):
         depth = policy.plan([(LIVE, 99)] * 4)[0].depth > 0
         outcomes = [
-            Outcome(depth, depth * (chance.random() < 0.5), depth, [0.5] * depth, depth)
+            RoundStats(depth, depth * (chance.random() < 0.5), depth, [0.5] * depth, depth)
             for _ in range(4)
         ]
         policy.observe(outcomes, 1 + 0.36 + depth * (4 * 0.27 + 0.2))

@@ -7,17 +7,17 @@ import mlx.core as mx
 from mtplx.kernels.interface import Footprint, Span
 from mtplx.machine import GIB, Machine
 from mtplx.models.layers.caches import GROWTH, ModelCache
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 from mtplx.models.target import Segment
 from mtplx.types import OptionError
 
 SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
 SLACK = 1.25  # caches grow in steps
-LEAST_CONTEXT = 256
+MIN_CONTEXT = 256
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """In bytes."""
 
     total: int
@@ -44,7 +44,7 @@ class Budget:
 
     def context_window(self, longest: int, asked: int | None) -> int:
         fits = int((self.caches - self.sequence(0)) / SLACK / max(1, self.footprint.per_token))
-        if fits < (asked or min(longest, LEAST_CONTEXT)):
+        if fits < (asked or min(longest, MIN_CONTEXT)):
             raise OptionError(
                 f"{self} That leaves room for {max(0, fits)} tokens of context. Raise "
                 "--memory-budget, lower --context-window, or use --kv-bits or a smaller model."
@@ -59,18 +59,18 @@ class Budget:
         ).format(*(part / 1e9 for part in parts))
 
 
-def plan_budget(model: Loaded, machine: Machine, gigabytes: float | None) -> Budget:
+def plan_budget(model: LoadedModel, machine: Machine, gigabytes: float | None) -> MemoryBudget:
     footprint = _footprint(model)
     model.backend.release_memory()
     usable = machine.usable_memory * (1 if machine.metal else SHARED_MACHINE)
-    budget = Budget(
+    budget = MemoryBudget(
         int(gigabytes * 1e9 if gigabytes else usable), model.backend.memory_in_use(), footprint
     )
     mx.set_cache_limit(budget.buffers)
     return budget
 
 
-def _footprint(model: Loaded) -> Footprint:
+def _footprint(model: LoadedModel) -> Footprint:
     """From the shapes of a pass that is built and never run."""
     head, token, cache = model.head, mx.array([0]), model.target.new_cache()
     features = model.target.forward(token, [Segment(cache, 1)], head.taps if head else ())

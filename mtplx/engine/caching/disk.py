@@ -24,7 +24,7 @@ from mtplx.kernels.interface import Arrays
 log = logging.getLogger(__name__)
 
 DISK_FORMAT = 2
-LONGEST_HEADER = 2**24
+MAX_HEADER_BYTES = 2**24
 ABANDONED_SECONDS = 3600  # a partial file this old has no writer
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
@@ -114,7 +114,7 @@ class DiskStore:
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[tuple[Any, bytes, Any]]:
         with self._path(name).open("rb") as file:
-            line = file.readline(LONGEST_HEADER)
+            line = file.readline(MAX_HEADER_BYTES)
             header = json.loads(line)
             if (header["maker"], header["name"]) != (self._maker, name):
                 raise ValueError("it was made for something else")

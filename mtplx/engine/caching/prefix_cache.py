@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mtplx.engine.caching.budget import Budget
+from mtplx.engine.caching.budget import MemoryBudget
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.prefix_tree import Match, Node, least_missed, matches, new_root
 from mtplx.engine.sequence import Sequence
@@ -16,16 +16,16 @@ from mtplx.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-LEAST_TOKENS = 48  # shorter prefixes are quicker to compute than to keep
-LEAST_ON_DISK = 256
-MOST_STATES = 8  # along one conversation
-MOST_NODES = 2048
-LONGEST_OPENING = 32  # tokens of a reply's own header
+MIN_TOKENS = 48  # shorter prefixes are quicker to compute than to keep
+MIN_ON_DISK = 256
+MAX_STATES = 8  # along one conversation
+MAX_NODES = 2048
+MAX_REPLY_HEADER_TOKENS = 32  # tokens of a reply's own header
 ENTRIES, STATE = ".entries", ".state"
 
 
 class PrefixCache:
-    def __init__(self, budget: Budget, tokenizer: Tokenizer) -> None:
+    def __init__(self, budget: MemoryBudget, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._stateful = tokenizer, budget.footprint.fixed > 0
         # By how many caches a sequence has, since one without the head's cannot serve one with it.
         self._roots = {count: new_root(f"root{count}") for count in (1, 2)}
@@ -61,12 +61,14 @@ class PrefixCache:
         while True:
             found = list(matches(root, tokens))
             usable = [m for m in found if m.node is root or self._can_resume(m)]
-            best = max(usable, key=lambda match: match.reach)
-            if best.reach < LEAST_TOKENS or self._restore(best, sequence):
+            best = max(usable, key=lambda match: match.length)
+            if best.length < MIN_TOKENS or self._restore(best, sequence):
                 break
-        nearest = max(found, key=lambda match: (match.reach, match.whole))
+        nearest = max(found, key=lambda match: (match.length, match.whole))
         if self._stateful:
-            sequence.pauses = self._pauses(tokens, sequence.cached, nearest.reach)
+            sequence.snapshot_positions = self._snapshot_positions(
+                tokens, sequence.cached, nearest.length
+            )
         if not sequence.stats.generated_tokens:
             sequence.stats.cached_tokens = sequence.cached
             self._explain(tokens, sequence.cached, nearest)
@@ -77,7 +79,7 @@ class PrefixCache:
     def _restore(self, match: Match, sequence: Sequence) -> bool:
         """False if something has gone missing, which is then no longer offered."""
         path = match.node.path()
-        stops, runs = [node.start for node in path[1:]] + [match.reach], []
+        stops, runs = [node.start for node in path[1:]] + [match.length], []
         for node, stop in zip(path, stops, strict=True):
             if (entries := self._get(node.name + ENTRIES)) is None:
                 self._remove(node)
@@ -87,7 +89,7 @@ class PrefixCache:
             return False
         sequence.caches.restore(runs, state)
         mx.eval(sequence.caches.arrays())
-        sequence.cached = match.reach
+        sequence.cached = match.length
         self._touch(match.node)
         self.shrink(self._capacity)
         return True
@@ -95,23 +97,23 @@ class PrefixCache:
     def _boundaries(self, tokens: Any) -> list[int]:
         return list(map(int, np.flatnonzero(tokens == self._tokenizer.turn_token)))
 
-    def _pauses(self, tokens: Any, cached: int, parted: int) -> list[int]:
+    def _snapshot_positions(self, tokens: Any, cached: int, parted: int) -> list[int]:
         """Where later prompts are likely to part from this one: after the system prompt, before
         the last message, before the reply (whose reasoning may be dropped), and where this one
         parted from the others."""
         starts, end = self._boundaries(tokens), len(tokens) - 1
         wanted = {*starts[1:2], *starts[-2:]}
-        if not starts or end - starts[-1] > LONGEST_OPENING:
+        if not starts or end - starts[-1] > MAX_REPLY_HEADER_TOKENS:
             wanted.add(end)
-        if parted - cached >= LEAST_ON_DISK:
+        if parted - cached >= MIN_ON_DISK:
             wanted.add(parted)
-        return sorted(pause for pause in wanted if pause > cached and pause >= LEAST_TOKENS)
+        return sorted(pause for pause in wanted if pause > cached and pause >= MIN_TOKENS)
 
     def _explain(self, tokens: Any, reused: int, nearest: Match) -> None:
         """Positions only: prompts stay out of the log."""
-        shared = nearest.reach + bool(nearest.node.parent)
-        if len(tokens) <= LEAST_TOKENS or (
-            reused and ((nearest.whole and reused == nearest.reach) or shared == len(tokens))
+        shared = nearest.length + bool(nearest.node.parent)
+        if len(tokens) <= MIN_TOKENS or (
+            reused and ((nearest.whole and reused == nearest.length) or shared == len(tokens))
         ):
             return
         message = sum(start < shared for start in self._boundaries(tokens))
@@ -121,16 +123,16 @@ class PrefixCache:
             why = "no cached prompt begins as it does"
         elif nearest.whole:
             why = f"the snapshot at {where} was evicted"
-        elif self._stateful and reused < nearest.reach:
+        elif self._stateful and reused < nearest.length:
             why += ", and this model resumes only from a snapshot"
         log.info("Prefix cache miss: reused %d of %d tokens; %s", reused, len(tokens), why)
 
     def store(self, sequence: Sequence) -> None:
-        if sequence.cached < LEAST_TOKENS:
+        if sequence.cached < MIN_TOKENS:
             return
         tokens = np.array(sequence.tokens[: sequence.cached + 1], np.int32)
         found = matches(self._roots[len(sequence.caches.layers)], tokens)
-        node, start = nearest = max(found, key=lambda match: (match.reach, match.whole))
+        node, start = nearest = max(found, key=lambda match: (match.length, match.whole))
         known = start == sequence.cached
         if not (known and self._can_resume(nearest)):
             entries, state = sequence.caches.snapshot(start)
@@ -147,11 +149,11 @@ class PrefixCache:
     def _thin(self, end: Node) -> None:
         held = [node for node in end.path() if self._has(node.name + STATE)]
         held.sort(key=lambda node: node.stop)
-        if len(held) > MOST_STATES:
+        if len(held) > MAX_STATES:
             self._delete(held[least_missed([node.stop for node in held])].name + STATE)
 
     def _persist(self, end: Node) -> None:
-        if self.disk and end.stop >= LEAST_ON_DISK:
+        if self.disk and end.stop >= MIN_ON_DISK:
             for node in end.path():
                 assert node.parent
                 for name in (node.name + ENTRIES, node.name + STATE):
@@ -173,7 +175,7 @@ class PrefixCache:
             self._evict(name)
             if name.endswith(ENTRIES) and not self._has(name):
                 self._remove(self._nodes[name.removesuffix(ENTRIES)])
-        while len(self._nodes) > MOST_NODES:
+        while len(self._nodes) > MAX_NODES:
             self._remove(next(iter(self._nodes.values())))
 
     def _touch(self, end: Node) -> None:

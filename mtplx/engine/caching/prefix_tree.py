@@ -47,11 +47,11 @@ class Node:
 
 class Match(NamedTuple):
     node: Node
-    reach: int  # the positions before this one are right for the prompt
+    length: int  # the positions before this one are right for the prompt
 
     @property
     def whole(self) -> bool:
-        return self.reach == self.node.stop
+        return self.length == self.node.stop
 
 
 def new_root(name: str) -> Node:
@@ -61,10 +61,10 @@ def new_root(name: str) -> Node:
 def matches(root: Node, tokens: Any) -> Iterator[Match]:
     """Every node that shares something with `tokens`, parents first."""
     found = [Match(root, 0)]
-    for parent, reach in found:
-        yield Match(parent, reach)
+    for parent, length in found:
+        yield Match(parent, length)
         for node in parent.children:
-            if node.start <= reach and node.tokens[0] == tokens[node.start]:
+            if node.start <= length and node.tokens[0] == tokens[node.start]:
                 ours = tokens[node.start : node.stop + 1]
                 differing = np.flatnonzero(ours != node.tokens[: len(ours)])
                 same = int(differing[0]) if len(differing) else len(ours)

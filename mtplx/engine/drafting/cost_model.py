@@ -8,7 +8,7 @@ import numpy as np
 KNEE = 4  # rows; about here a pass stops being bound by memory and starts being bound by arithmetic
 # As shares of a one-row pass: each further row, each row past the knee, each step of the head.
 DEFAULT_SHARES = (0.12, 0.10, 0.10)
-LEAST_SHARE = 0.005
+MIN_SHARE = 0.005
 BATCH = 8
 
 
@@ -16,7 +16,7 @@ def cost_terms(rows: float, steps: float) -> tuple[float, float, float]:
     return rows - 1, max(0, rows - KNEE), steps
 
 
-class Costs:
+class CostModel:
     """A Kalman filter over the machine's speed, which drifts, and the shares, which barely do."""
 
     def __init__(self, shares: Sequence[float] | None = None) -> None:
@@ -55,4 +55,4 @@ class Costs:
         speed, *changes = (leverage * (surprise / variance)).tolist()
         self._covariance -= np.outer(leverage, leverage / variance)
         self._log_seconds += speed
-        self.shares = [max(LEAST_SHARE, s + c) for s, c in zip(self.shares, changes, strict=True)]
+        self.shares = [max(MIN_SHARE, s + c) for s, c in zip(self.shares, changes, strict=True)]

@@ -5,18 +5,18 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.forced import ForcedSpans, mend
+from mtplx.engine.drafting.forced import ForcedSpans, constrain_draft
 from mtplx.engine.drafting.head import HeadDrafter
 from mtplx.engine.drafting.ngram import Ngrams
-from mtplx.engine.drafting.policy import Limit
-from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
+from mtplx.engine.drafting.policy import DraftBudget
+from mtplx.engine.sequence import NO_DRAFT, AcceptResult, Draft, Sequence
 from mtplx.types import FORCED, NGRAM
 
 
 class Drafter(Protocol):
-    def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]: ...
+    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]: ...
 
-    def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
+    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
         """Called once the sequences have taken their verdicts."""
 
 
@@ -36,7 +36,7 @@ class Combined:
     def __init__(self, head: HeadDrafter | None) -> None:
         self.head = head
 
-    def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]:
+    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]:
         drafts = list(map(_look_up, sequences, limits))
         if self.head:
             rest = [
@@ -45,14 +45,14 @@ class Combined:
             ]
             guessed = self.head.propose(sequences, rest)
             drafts = [d if d.sources else g for d, g in zip(drafts, guessed, strict=True)]
-        return list(map(mend, sequences, limits, drafts))
+        return list(map(constrain_draft, sequences, limits, drafts))
 
-    def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
+    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
         if self.head:
             self.head.commit(sequences, verdicts)
 
 
-def _look_up(sequence: Sequence, limit: Limit) -> Draft:
+def _look_up(sequence: Sequence, limit: DraftBudget) -> Draft:
     best, best_gain = NO_DRAFT, limit.head_gain
     for source, kind in LOOKUPS.items():
         if limit.lookup_depth and source in sequence.options.speculation.sources:

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import Limit
+from mtplx.engine.drafting.policy import DraftBudget
 from mtplx.engine.sequence import Draft, Sequence
 from mtplx.kernels.interface import to_list
 from mtplx.types import FORCED
@@ -36,7 +36,7 @@ class ForcedSpans:
         return tokens, [self._hits / self._tries] * len(tokens)
 
 
-def mend(sequence: Sequence, limit: Limit, draft: Draft) -> Draft:
+def constrain_draft(sequence: Sequence, limit: DraftBudget, draft: Draft) -> Draft:
     """Cut a draft where a constraining grammar forbids it, and go on with what that forces.
 
     Rejection sampling needs its drafts exactly as they were drawn, so those are left alone.
@@ -45,6 +45,6 @@ def mend(sequence: Sequence, limit: Limit, draft: Draft) -> Draft:
     wanted = FORCED in sequence.options.speculation.sources and limit.lookup_depth
     if not (matcher and wanted) or draft.distributions is not None:
         return draft
-    tokens, kept = matcher.mend(to_list(draft.tokens), limit.lookup_depth)
+    tokens, kept = matcher.constrain_draft(to_list(draft.tokens), limit.lookup_depth)
     sources = draft.sources[:kept] + (FORCED,) * (len(tokens) - kept)
     return draft._replace(tokens=mx.array(tokens, mx.int32), sources=sources)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import Limit
-from mtplx.engine.drafting.vocabulary import Trimmed
-from mtplx.engine.sequence import NO_DRAFT, Draft, Sequence, Verdict
+from mtplx.engine.drafting.policy import DraftBudget
+from mtplx.engine.drafting.vocabulary import DraftVocabulary
+from mtplx.engine.sequence import NO_DRAFT, AcceptResult, Draft, Sequence
 from mtplx.kernels.copies import WINDOW
 from mtplx.kernels.interface import Cache, Span, to_list
-from mtplx.kernels.sampling import Draw
-from mtplx.models.loader import Loaded
+from mtplx.kernels.sampling import SamplingParams
+from mtplx.models.loader import LoadedModel
 
 BACKLOG = 48  # rows that may wait for the head's next draft before they are cached on their own
 FOLDED_ROWS = 4  # more than these are cheaper to cache apart, as keys and values alone
@@ -33,14 +33,14 @@ class Chain:
     """One sequence's drafts, as they are made."""
 
     sequence: Sequence
-    limit: Limit
+    limit: DraftBudget
     tokens: list[mx.array] = field(default_factory=list)  # each [1], or one [block]
     confidences: list[mx.array] = field(default_factory=list)
     distributions: list[mx.array] = field(default_factory=list)
     state: mx.array = field(init=False)
     length: int = 0
 
-    def draw(self, ahead: int) -> Draw:
+    def draw(self, ahead: int) -> SamplingParams:
         draw, sampling = self.sequence.draw(ahead), self.sequence.draft_sampling
         # A weak head does better to heed the noise less than the target does.
         share = 0 if sampling == "greedy" else self.sequence.options.speculation.draft_temperature
@@ -56,14 +56,14 @@ class Chain:
 
 
 class HeadDrafter:
-    def __init__(self, model: Loaded) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         assert model.head
         self._head, self._backend = model.head, model.backend
         self._vocabulary_size = model.vocabulary_size
-        self._trimmed = functools.lru_cache(maxsize=2)(functools.partial(Trimmed, model))
+        self._trimmed = functools.lru_cache(maxsize=2)(functools.partial(DraftVocabulary, model))
         self._burst = GPU_BURST if model.backend.on_gpu else 1
 
-    def propose(self, sequences: list[Sequence], limits: list[Limit]) -> list[Draft]:
+    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]:
         chains = list(map(Chain, sequences, limits))
         active = started = [chain for chain in chains if chain.limit.depth]
         if not started:
@@ -89,7 +89,7 @@ class HeadDrafter:
             mx.async_eval([draft.tokens for draft in drafts])
         return drafts
 
-    def commit(self, sequences: list[Sequence], verdicts: list[Verdict]) -> None:
+    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
         for sequence, verdict in zip(sequences, verdicts, strict=True):
             if state := sequence.drafting.get(self._head.kind):
                 kept = verdict.features.rows(0, sequence.cached - state.settled)
@@ -155,13 +155,13 @@ class HeadDrafter:
             else:
                 logits = step.logits if len(chains) == 1 else step.logits[own]
             chain.state = step.state if len(chains) == 1 else step.state[own]
-            draws = [chain.draw(chain.length + row) for row in range(len(logits))]
-            guesses, confidences = backend.sample(logits, draws, ids)
+            params = [chain.draw(chain.length + row) for row in range(len(logits))]
+            guesses, confidences = backend.sample(logits, params, ids)
             chain.tokens.append(guesses)
             chain.confidences.append(confidences)
             chain.length += len(logits)
             if chain.sequence.draft_sampling == "probabilistic":
-                chain.distributions.append(self._spread(backend.distribution(logits, draws), ids))
+                chain.distributions.append(self._spread(backend.distribution(logits, params), ids))
 
     def _spread(self, probabilities: mx.array, ids: mx.array | None) -> mx.array:
         """Over the whole vocabulary."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from mtplx.engine.drafting.cost_model import KNEE, Costs
+from mtplx.engine.drafting.cost_model import KNEE, CostModel
 from mtplx.types import MAX_DRAFTS, Speculation
 
 BINS = 10
@@ -20,7 +20,7 @@ PROBE_GAPS = (2, 48)  # rounds between attempts to draft again: the first and th
 PLAIN_GAPS = (8, 128)  # rounds between plain rounds, which show what drafting is up against
 
 
-class Odds:
+class AcceptanceEstimator:
     """How a head's confidence is spread, and how often each level of it proves right."""
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class Odds:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limit:
+class DraftBudget:
     """One sequence's allowance for one round."""
 
     feed: int = 1  # pending tokens to pass to the target
@@ -73,7 +73,7 @@ class Limit:
     row_prices: Sequence[float] = ()  # of each draft in turn
     step_price: float = 0.0
     head_gain: float = 0.0  # what the head usually nets; another source must promise more
-    odds: Odds | None = None  # set when the head is steered live
+    odds: AcceptanceEstimator | None = None  # set when the head is steered live
 
     @property
     def gated(self) -> bool:
@@ -111,7 +111,7 @@ class Limit:
         return confidences[:stop]
 
 
-class Outcome(NamedTuple):
+class RoundStats(NamedTuple):
     """One sequence's round, as numbers."""
 
     verified: int  # drafts from any source
@@ -139,18 +139,20 @@ class Backoff:
         return True
 
 
-class Policy:
+class DraftPolicy:
     def __init__(self, shares: Sequence[float] | None = None) -> None:
-        self.costs, self.odds = Costs(shares), Odds()
+        self.costs, self.odds = CostModel(shares), AcceptanceEstimator()
         self._speedup = 1.0  # of recent rounds over plain decoding
         self._head_rounds = 0
         self._head_means = [0.6, 1.0, 1.0]  # accepted, verified and steps in the head's rounds
         self._probe, self._plain = Backoff(*PROBE_GAPS), Backoff(*PLAIN_GAPS)
 
-    def plan(self, wishes: Sequence[tuple[Speculation, int]], other_rows: int = 0) -> list[Limit]:
+    def plan(
+        self, wishes: Sequence[tuple[Speculation, int]], other_rows: int = 0
+    ) -> list[DraftBudget]:
         """Limits for the sequences that are decoding, given each one's settings and room."""
         if not any(speculation.sources for speculation, _ in wishes):
-            return [Limit()] * len(wishes)
+            return [DraftBudget()] * len(wishes)
         priced = self._prices(len(wishes), other_rows)
         steerings = {speculation.steering for speculation, _ in wishes} - {"fixed"}
         resting = {
@@ -161,7 +163,7 @@ class Policy:
         limits = []
         for speculation, room in wishes:
             live = speculation.steering == "live"
-            depth = speculation.reach if live else speculation.depth
+            depth = speculation.max_adaptive_depth if live else speculation.depth
             if speculation.steering in resting:
                 depth, live = probing * (min(depth, 1) if live else depth), False
             elif speculation.steering in steerings and comparing:
@@ -179,7 +181,7 @@ class Policy:
             )
         return limits
 
-    def _prices(self, count: int, other_rows: int) -> Limit:
+    def _prices(self, count: int, other_rows: int) -> DraftBudget:
         """Sequences draft alike, so each further draft adds `count` rows, and they share steps."""
         costs, rows = self.costs, count + other_rows
         plain_round = costs.of(count) / max(1.0, self._speedup)  # the time of `count` tokens
@@ -187,13 +189,13 @@ class Policy:
         prices = [(more - fewer) / plain_round for fewer, more in pairwise(totals)]
         step_price = (costs.of(rows, 1) - costs.of(rows)) / plain_round
         accepted, verified, steps = self._head_means
-        return Limit(
+        return DraftBudget(
             row_prices=prices + prices[-1:] * MAX_DRAFTS,
             step_price=step_price,
             head_gain=max(0.0, accepted - verified * prices[0] - steps * step_price),
         )
 
-    def _pays(self, steering: str, priced: Limit, count: int) -> bool:
+    def _pays(self, steering: str, priced: DraftBudget, count: int) -> bool:
         if self._head_rounds < TRIAL_ROUNDS:
             return True
         if steering == "live":
@@ -202,7 +204,7 @@ class Policy:
         drafting = self.costs.of(count * (1 + verified), steps)
         return (1 + accepted) * self.costs.of(count) >= drafting
 
-    def observe(self, outcomes: Sequence[Outcome], seconds: float | None) -> None:
+    def observe(self, outcomes: Sequence[RoundStats], seconds: float | None) -> None:
         """`seconds` is None for a round that also held some prompt."""
         for outcome in outcomes:
             if outcome.steps:

@@ -4,13 +4,13 @@ import mlx.core as mx
 
 from mtplx.engine.sequence import Sequence
 from mtplx.kernels.interface import Projection, to_list
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 
 
-class Trimmed:
+class DraftVocabulary:
     """The context supplies names and other languages."""
 
-    def __init__(self, model: Loaded, size: int) -> None:
+    def __init__(self, model: LoadedModel, size: int) -> None:
         """The head's own list, or else `size` low ids: tokenizers put common text first."""
         assert model.head
         own = model.head.vocabulary
@@ -18,7 +18,7 @@ class Trimmed:
         self._model, self._listed = model, set(to_list(self._ids))
         added = model.tokenizer.wrapped.added_tokens_decoder
         self._special = {token for token in added if token < model.vocabulary_size} - self._listed
-        self._common = model.backend.narrow(model.target.output, self._ids)
+        self._common = model.backend.slice_lm_head(model.target.output, self._ids)
 
     def logits(self, sequence: Sequence, hidden: mx.array) -> tuple[mx.array, mx.array]:
         """Scores, and the token of each."""
@@ -29,7 +29,7 @@ class Trimmed:
             known = known | fresh | self._special
             own = mx.array(sorted(known))
             rare, ids = (
-                self._model.backend.narrow(self._model.target.output, own),
+                self._model.backend.slice_lm_head(self._model.target.output, own),
                 mx.concatenate([self._ids, own]),
             )
         sequence.drafting["rare"] = len(sequence.tokens), known, rare, ids

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 # No character takes more tokens than this, so a longer run of U+FFFD is what the model wrote.
-LONGEST_WAIT = 8
+MAX_PENDING_TOKENS = 8
 
 
 def partial_match(text: str, markers: Sequence[str]) -> int:
@@ -30,7 +30,7 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        if text.endswith("\ufffd") and len(self._window) - self._sent_tokens < LONGEST_WAIT:
+        if text.endswith("\ufffd") and len(self._window) - self._sent_tokens < MAX_PENDING_TOKENS:
             return ""
         fresh = text[self._sent_length :]
         self._window = self._window[self._sent_tokens :]

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mtplx.engine.round.verify import Verified
-from mtplx.engine.sequence import Draft, Sequence, Verdict
+from mtplx.engine.round.verify import TargetOutput
+from mtplx.engine.sequence import AcceptResult, Draft, Sequence
 from mtplx.kernels import Backend
 from mtplx.kernels.interface import to_list
 from mtplx.stats import Logprob
 from mtplx.types import OptionError
 
 
-class Judgement(NamedTuple):
+class SampledTokens(NamedTuple):
     """Still on the device."""
 
     own: mx.array  # for each row, the token to emit if the round ends there
@@ -22,9 +22,9 @@ class Judgement(NamedTuple):
 
 
 def accept(
-    backend: Backend, sequences: list[Sequence], drafts: list[Draft], verified: list[Verified]
-) -> list[Verdict]:
-    judgements: list[Judgement | OptionError | None] = []
+    backend: Backend, sequences: list[Sequence], drafts: list[Draft], verified: list[TargetOutput]
+) -> list[AcceptResult]:
+    judgements: list[SampledTokens | OptionError | None] = []
     needed: list[mx.array] = []
     for sequence, draft, (_, logits) in zip(sequences, drafts, verified, strict=True):
         try:
@@ -32,7 +32,7 @@ def accept(
         except OptionError as error:  # a grammar has outgrown llguidance's limits
             judgements.append(error)
         needed += draft.confidences if sequence.decoding else sequence.cache.arrays()
-        if isinstance(last := judgements[-1], Judgement):
+        if isinstance(last := judgements[-1], SampledTokens):
             needed += [x for x in (last.own, last.passed, *last.logprobs) if x is not None]
     backend.evaluate(needed)  # the round's one sync
     return [
@@ -41,14 +41,14 @@ def accept(
     ]
 
 
-def _judge(backend: Backend, sequence: Sequence, draft: Draft, logits: mx.array) -> Judgement:
+def _judge(backend: Backend, sequence: Sequence, draft: Draft, logits: mx.array) -> SampledTokens:
     if sequence.rules:
         logits = sequence.rules.adjust(logits, to_list(draft.tokens))
-    draws = [sequence.draw(ahead) for ahead in range(len(logits))]
+    params = [sequence.draw(ahead) for ahead in range(len(logits))]
     if draft.distributions is None:
-        judgement = Judgement(backend.sample(logits, draws)[0])
+        judgement = SampledTokens(backend.sample(logits, params)[0])
     else:
-        judgement = _rejection_sample(sequence, draft, backend.distribution(logits, draws))
+        judgement = _rejection_sample(sequence, draft, backend.distribution(logits, params))
     if (count := sequence.options.logprobs) is None:
         return judgement
     logits = logits.astype(mx.float32)
@@ -62,7 +62,7 @@ def residual(target: mx.array, drafted: mx.array) -> mx.array:
     return mx.maximum(target - drafted, 0)
 
 
-def _rejection_sample(sequence: Sequence, draft: Draft, target: mx.array) -> Judgement:
+def _rejection_sample(sequence: Sequence, draft: Draft, target: mx.array) -> SampledTokens:
     """Accept with min(1, p/q), else draw from the residual. The last row has no draft, so q = 0."""
     assert draft.distributions is not None
     rows, size = target.shape
@@ -78,12 +78,14 @@ def _rejection_sample(sequence: Sequence, draft: Draft, target: mx.array) -> Jud
     weights = mx.where(weights.max(axis=-1, keepdims=True) > 0, weights, target)
     running = mx.cumsum(weights, axis=-1)
     reached = running >= uniforms("residual")[:, None] * running[:, -1:]
-    return Judgement((reached & (weights > 0)).argmax(axis=-1), passed)
+    return SampledTokens((reached & (weights > 0)).argmax(axis=-1), passed)
 
 
-def _verdict(judgement: Judgement | OptionError | None, draft: Draft, part: Verified) -> Verdict:
-    if not isinstance(judgement, Judgement):
-        return Verdict([], draft, part.features, error=judgement)
+def _verdict(
+    judgement: SampledTokens | OptionError | None, draft: Draft, part: TargetOutput
+) -> AcceptResult:
+    if not isinstance(judgement, SampledTokens):
+        return AcceptResult([], draft, part.features, error=judgement)
     own, guesses = to_list(judgement.own), to_list(draft.tokens)
     if judgement.passed is None:
         passed = [guess == token for guess, token in zip(guesses, own, strict=False)]
@@ -91,10 +93,10 @@ def _verdict(judgement: Judgement | OptionError | None, draft: Draft, part: Veri
         passed = to_list(judgement.passed)
     accepted = [*passed, False].index(False)
     tokens = [*guesses[:accepted], own[accepted]]
-    return Verdict(tokens, draft, part.features, _logprobs(judgement, tokens))
+    return AcceptResult(tokens, draft, part.features, _logprobs(judgement, tokens))
 
 
-def _logprobs(judgement: Judgement, tokens: list[int]) -> tuple[Logprob, ...]:
+def _logprobs(judgement: SampledTokens, tokens: list[int]) -> tuple[Logprob, ...]:
     if not judgement.logprobs:
         return ()
     table, best = np.asarray(judgement.logprobs[0]), to_list(judgement.logprobs[1])

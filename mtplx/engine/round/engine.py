@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.drafting.drafter import Combined, Drafter
 from mtplx.engine.drafting.head import HeadDrafter
-from mtplx.engine.drafting.policy import Limit, Outcome, Policy
+from mtplx.engine.drafting.policy import DraftBudget, DraftPolicy, RoundStats
 from mtplx.engine.round.accept import accept
 from mtplx.engine.round.verify import verify
-from mtplx.engine.sequence import NO_CACHE, Sequence, Verdict
+from mtplx.engine.sequence import NO_CACHE, AcceptResult, Sequence
 from mtplx.kernels.interface import release_thread, to_list
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.loader import Loaded
+from mtplx.models.loader import LoadedModel
 from mtplx.stats import Piece, Result
 from mtplx.types import ContextError, OptionError, Options
 
@@ -23,17 +23,17 @@ SHARED_CHUNK_DIVISOR = 4  # smaller chunks while other replies are flowing
 class Engine:
     def __init__(
         self,
-        model: Loaded,
+        model: LoadedModel,
         context_window: int,
-        policy: Policy | None = None,
+        policy: DraftPolicy | None = None,
         prefixes: PrefixCache | None = None,
     ) -> None:
         self.context_window, self.prefixes = context_window, prefixes
-        self.policy = policy or Policy()
+        self.policy = policy or DraftPolicy()
         self.chunk = GPU_CHUNK if model.backend.on_gpu else CPU_CHUNK
         self.use(model)
 
-    def use(self, model: Loaded) -> None:
+    def use(self, model: LoadedModel) -> None:
         self.model, self.taps = model, model.head.taps if model.head else ()
         self._head = HeadDrafter(model) if model.head else None
         self.drafter: Drafter = Combined(self._head)
@@ -56,7 +56,7 @@ class Engine:
         """Advance every sequence by a chunk of its prompt, or by at least one token."""
         return self.round(sequences)[0]
 
-    def round(self, sequences: list[Sequence]) -> tuple[list[Piece], list[Verdict]]:
+    def round(self, sequences: list[Sequence]) -> tuple[list[Piece], list[AcceptResult]]:
         prefilling = [sequence for sequence in sequences if not sequence.decoding]
         for sequence in prefilling:
             self._before_prefill(sequence)
@@ -81,10 +81,10 @@ class Engine:
                 self.prefixes.resume(sequence)
                 if self._head:
                     self._head.resume(sequence)
-        elif sequence.cached in sequence.pauses:
-            self.remember(sequence)
+        elif sequence.cached in sequence.snapshot_positions:
+            self.cache_prefix(sequence)
 
-    def remember(self, sequence: Sequence) -> None:
+    def cache_prefix(self, sequence: Sequence) -> None:
         """Offer the prefix cache a sequence that has ended, or that has paused in its prompt."""
         if (
             self.prefixes
@@ -96,13 +96,13 @@ class Engine:
                 self._head.catch_up(sequence)
             self.prefixes.store(sequence)
 
-    def _plan(self, sequences: list[Sequence]) -> list[Limit]:
+    def _plan(self, sequences: list[Sequence]) -> list[DraftBudget]:
         decoding = [sequence for sequence in sequences if sequence.decoding]
         chunk = max(1, self.chunk // SHARED_CHUNK_DIVISOR) if decoding else self.chunk
         feeds = {s: s.next_feed(chunk) for s in sequences if not s.decoding}
         wishes = [(sequence.options.speculation, sequence.room) for sequence in decoding]
         planned = iter(self.policy.plan(wishes, sum(feeds.values())))
-        return [Limit(feed=feeds[s]) if s in feeds else next(planned) for s in sequences]
+        return [DraftBudget(feed=feeds[s]) if s in feeds else next(planned) for s in sequences]
 
     def stream(self, sequence: Sequence) -> Iterator[Piece]:
         """Run one sequence alone."""
@@ -112,7 +112,7 @@ class Engine:
                 raise sequence.error
             if piece.tokens:
                 yield piece
-        self.remember(sequence)
+        self.cache_prefix(sequence)
 
     def leave_thread(self) -> None:
         """The last call on a thread that has driven the engine."""
@@ -126,8 +126,10 @@ class Engine:
         return last.result
 
 
-def outcome(verdict: Verdict) -> Outcome:
+def outcome(verdict: AcceptResult) -> RoundStats:
     draft = verdict.draft
     confidences = [value for part in draft.confidences for value in to_list(part)]
     from_head = sum(source.startswith("draft-") for source in draft.sources)
-    return Outcome(len(draft.sources), len(verdict.tokens) - 1, draft.steps, confidences, from_head)
+    return RoundStats(
+        len(draft.sources), len(verdict.tokens) - 1, draft.steps, confidences, from_head
+    )

@@ -4,25 +4,25 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import Limit
+from mtplx.engine.drafting.policy import DraftBudget
 from mtplx.engine.sequence import Draft, Sequence
-from mtplx.models.target import Features, Segment, Target
+from mtplx.models.target import HiddenStates, Segment, Target
 
 
-class Verified(NamedTuple):
+class TargetOutput(NamedTuple):
     """One sequence's part of a pass, not yet evaluated."""
 
-    features: Features
+    features: HiddenStates
     logits: mx.array | None  # [1 + drafts, vocabulary]; None until the prompt is all in
 
 
 def verify(
     target: Target,
     sequences: list[Sequence],
-    limits: list[Limit],
+    limits: list[DraftBudget],
     drafts: list[Draft],
     taps: tuple[int, ...],
-) -> list[Verified]:
+) -> list[TargetOutput]:
     tokens, segments, scored, end = [], [], [], 0
     for sequence, limit, draft in zip(sequences, limits, drafts, strict=True):
         fed = sequence.tokens[sequence.cached : sequence.cached + limit.feed]
@@ -40,6 +40,6 @@ def verify(
     verified, first = [], 0
     for segment, rows in zip(segments, scored, strict=True):
         own = features.rows(rows.stop - segment.rows, rows.stop)
-        verified.append(Verified(own, logits[first : first + len(rows)] if rows else None))
+        verified.append(TargetOutput(own, logits[first : first + len(rows)] if rows else None))
         first += len(rows)
     return verified

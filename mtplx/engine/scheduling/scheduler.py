@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mtplx.engine.caching.budget import Budget
+from mtplx.engine.caching.budget import MemoryBudget
 from mtplx.engine.round.engine import Engine
 from mtplx.engine.sequence import Sequence
 from mtplx.stats import Piece
@@ -27,7 +27,7 @@ class Job:
     cancelled: bool = False
 
 
-class Rest(NamedTuple):
+class IdleUnload(NamedTuple):
     """What to do when no request has come for a while, and when one does."""
 
     seconds: float
@@ -41,10 +41,10 @@ class Scheduler:
     def __init__(
         self,
         engine: Engine,
-        budget: Budget,
+        budget: MemoryBudget,
         parallel: int,
         queue_limit: int,
-        rest: Rest | None = None,
+        rest: IdleUnload | None = None,
     ) -> None:
         self._engine, self._budget, self._rest = engine, budget, rest
         self._parallel, self._capacity = parallel, parallel + queue_limit
@@ -152,10 +152,10 @@ class Scheduler:
         with self._changed:
             self.running.remove(job)
         try:
-            self._engine.remember(job.sequence)
+            self._engine.cache_prefix(job.sequence)
         except Exception:
             log.exception("A prompt could not be cached")
-        job.sequence.forget()
+        job.sequence.free_caches()
 
     def _batch(self) -> list[Job]:
         """Every reply that is flowing, and one prompt: the nearest to its first token."""
@@ -186,7 +186,7 @@ class Scheduler:
             return
         for job in jobs:
             sequence = job.sequence
-            sequence.forget()
+            sequence.free_caches()
             while not (sequence.decoding or sequence.ended or job.cancelled):
                 self._advance([job])
             if not (sequence.ended or job.cancelled):

@@ -18,8 +18,8 @@ from mtplx.kernels.cpu.packing import pack_matrices
 from mtplx.kernels.cpu.training import CpuTraining
 from mtplx.kernels.interface import Layer, Projection, Stack, copy_of
 from mtplx.kernels.modules import Replaced, replace_modules
-from mtplx.kernels.recurrence import Memory, Rows
-from mtplx.kernels.sampling import Draw
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
+from mtplx.kernels.sampling import SamplingParams
 from mtplx.kernels.stock import StockBackend
 from mtplx.types import OptionError
 
@@ -74,19 +74,27 @@ class CpuBackend(StockBackend):
         return True
 
     def replay(
-        self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
-    ) -> tuple[mx.array, Memory]:
+        self,
+        net: Any,
+        memory: RecurrentState,
+        old: DeltaInputs,
+        kept: int,
+        fresh: DeltaInputs,
+        settle: bool,
+    ) -> tuple[mx.array, RecurrentState]:
         if kept:
             _, memory = self._advance(net, memory, old.first(kept))
         out, after = self._advance(net, memory, fresh)
         return out, after if settle else memory
 
-    def _advance(self, net: Any, memory: Memory, rows: Rows) -> tuple[mx.array, Memory]:
+    def _advance(
+        self, net: Any, memory: RecurrentState, rows: DeltaInputs
+    ) -> tuple[mx.array, RecurrentState]:
         history, taps = mx.concatenate([memory.tail, rows.mixed]), net.conv1d.weight.squeeze(-1).T
         out, state = self.library.delta(
             history, taps, rows.a, rows.b, net.A_log, net.dt_bias, memory.state, net.num_k_heads
         )
-        return out, Memory(copy_of(history[len(rows.mixed) :]), state)
+        return out, RecurrentState(copy_of(history[len(rows.mixed) :]), state)
 
     def evaluate(self, arrays: list[mx.array], brief: bool = False) -> None:
         # Another thread would keep the GIL for longer than a draft takes, so it waits for the pass.
@@ -110,9 +118,9 @@ class CpuBackend(StockBackend):
         fused = [layer for layer in layers if isinstance(layer, FusedLayer)]
         return FusedStack(self.library, fused) if len(fused) == len(layers) else None
 
-    def narrow(self, output: Any, ids: mx.array) -> Projection:
+    def slice_lm_head(self, output: Any, ids: mx.array) -> Projection:
         if not isinstance(output, PackedMatrix):
-            return super().narrow(output, ids)
+            return super().slice_lm_head(output, ids)
         projection: Projection = output.matrix.gather(ids.tolist()).multiply
         return projection
 
@@ -132,11 +140,11 @@ class CpuBackend(StockBackend):
         return favoured
 
     def sample(
-        self, logits: mx.array, draws: Sequence[Draw], ids: mx.array | None = None
+        self, logits: mx.array, params: Sequence[SamplingParams], ids: mx.array | None = None
     ) -> tuple[mx.array, mx.array]:
-        tokens, confidence = self.library.sample(logits, draws, ids)
+        tokens, confidence = self.library.sample(logits, params, ids)
         return tokens, confidence
 
-    def distribution(self, logits: mx.array, draws: Sequence[Draw]) -> mx.array:
-        probabilities: mx.array = self.library.distribution(logits, draws)
+    def distribution(self, logits: mx.array, params: Sequence[SamplingParams]) -> mx.array:
+        probabilities: mx.array = self.library.distribution(logits, params)
         return probabilities

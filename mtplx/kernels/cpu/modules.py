@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mtplx.kernels.interface import AppendOnlyCache, Arrays, Footprint, Run, Snapshot, Span, copy_of
 
 SPARE_PAGES = 8
-MOST_OUTPUTS = 64  # caches for one primitive: MLX links each of its outputs to all the others
+MAX_OUTPUTS = 64  # caches for one primitive: MLX links each of its outputs to all the others
 
 
 class PackedMatrix(nn.Module):
@@ -140,7 +140,7 @@ class FusedStack:
     ) -> list[mx.array]:
         held = [cache.reserve(rows) for cache, rows in spans]
         offsets, counts = [span.cache.offset for span in spans], [span.rows for span in spans]
-        step, tapped = max(1, MOST_OUTPUTS // len(spans)), dict[int, mx.array]()
+        step, tapped = max(1, MAX_OUTPUTS // len(spans)), dict[int, mx.array]()
         for start in range(0, len(self._kernels), step):
             part = slice(start, start + step)
             kernels, own = self._kernels[part], [t for t in taps if start <= t < start + step]

@@ -23,8 +23,8 @@ from mtplx.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-LARGEST_BIAS = 255  # scales and biases are stored in half precision, times 256
-LEAST_CACHED_BYTES = 32 * 2**20  # less is packed in no time
+MAX_BIAS = 255  # scales and biases are stored in half precision, times 256
+MIN_CACHED_BYTES = 32 * 2**20  # less is packed in no time
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
 READERS, READ_BYTES = 4, 8 * 2**20
 
@@ -40,7 +40,7 @@ def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int]
         type(leaf) in (nn.QuantizedLinear, nn.QuantizedEmbedding)
         and leaf.mode == "affine"
         and leaf.bits in (4, 8)
-        and mx.abs(leaf.biases).max() <= LARGEST_BIAS
+        and mx.abs(leaf.biases).max() <= MAX_BIAS
     ):
         outputs, groups = leaf.scales.shape
         return outputs, groups * leaf.group_size, leaf.bits, leaf.group_size
@@ -56,7 +56,7 @@ def pack_matrices(library: ModuleType, module: Any, bits: int | None, revision: 
     arena = library.Arena(sum(matrix.bytes for matrix in matrices.values()))
     made_by = revision, layouts, library.__file__, version("mlx-lm")
     name = hashlib.sha256(repr(made_by).encode()).hexdigest()[:24]
-    cached = revision and len(arena.view()) >= LEAST_CACHED_BYTES
+    cached = revision and len(arena.view()) >= MIN_CACHED_BYTES
     ready = cached and _read(name, arena.view())
     if cached and not ready:  # a failed read may have left something there
         arena = library.Arena(len(arena.view()))

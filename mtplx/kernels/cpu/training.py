@@ -28,28 +28,28 @@ class CpuTraining(Training):
         flips = itertools.product((False, True), repeat=2)
         self._products = {flip: self._product(*flip) for flip in flips}
         self._softmax = _differentiable(
-            library.softmax, lambda x, slope, y: library.softmax_gradient(y, slope)
+            library.softmax, lambda x, grad, y: library.softmax_gradient(y, grad)
         )
         self._swiglu = _differentiable(
             library.swiglu,
-            lambda inputs, slope, y: (
-                library.swiglu_gradient(*inputs, slope),
-                library.swiglu(inputs[0], slope),
+            lambda inputs, grad, y: (
+                library.swiglu_gradient(*inputs, grad),
+                library.swiglu(inputs[0], grad),
             ),
         )
 
     def _product(self, a_flipped: bool, b_flipped: bool) -> Function:
         gemm = self._library.gemm
 
-        def backward(inputs: list[mx.array], slope: mx.array, _: mx.array) -> Any:
+        def backward(inputs: list[mx.array], grad: mx.array, _: mx.array) -> Any:
             a, b = inputs
             return (
-                gemm(b, slope, b_flipped, True)
+                gemm(b, grad, b_flipped, True)
                 if a_flipped
-                else gemm(slope, b, False, not b_flipped),
-                gemm(slope, a, True, a_flipped)
+                else gemm(grad, b, False, not b_flipped),
+                gemm(grad, a, True, a_flipped)
                 if b_flipped
-                else gemm(a, slope, not a_flipped, False),
+                else gemm(a, grad, not a_flipped, False),
             )
 
         return _differentiable(lambda a, b: gemm(a, b, a_flipped, b_flipped), backward)
@@ -57,10 +57,10 @@ class CpuTraining(Training):
     def _norm(self, eps: float) -> Function:
         library = self._library
 
-        def backward(inputs: list[mx.array], slope: mx.array, _: mx.array) -> Any:
+        def backward(inputs: list[mx.array], grad: mx.array, _: mx.array) -> Any:
             x, gain = inputs
-            terms = (library.norm(x, mx.ones_like(gain), eps) * slope).reshape(-1, gain.size)
-            return library.norm_gradient(x, slope * gain, eps), terms.sum(0)
+            terms = (library.norm(x, mx.ones_like(gain), eps) * grad).reshape(-1, gain.size)
+            return library.norm_gradient(x, grad * gain, eps), terms.sum(0)
 
         norm = _differentiable(lambda x, gain: library.norm(x, gain, eps), backward)
         return lambda module, x: norm(x, module.weight)

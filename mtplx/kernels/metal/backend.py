@@ -9,18 +9,18 @@ from mlx.utils import tree_map
 
 from mtplx.kernels import sampling
 from mtplx.kernels.metal import delta, head_input, matmul, sample
-from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
 from mtplx.kernels.stock import StockBackend
-from mtplx.kernels.validator import Form, Gate
+from mtplx.kernels.validator import Form, KernelValidator
 
-LEAST_VOCABULARY = 8  # MLX puts smaller arrays in an address space that the sampler cannot take
-MOST_COMPILED_ROWS = 8
+MIN_VOCABULARY = 8  # MLX puts smaller arrays in an address space that the sampler cannot take
+MAX_COMPILED_ROWS = 8
 
 
 class GatedMatmul(nn.Module):
     """Stands in for a quantized linear layer or embedding, with the same tensors."""
 
-    def __init__(self, stock: Any, gate: Gate) -> None:
+    def __init__(self, stock: Any, gate: KernelValidator) -> None:
         super().__init__()
         for name, tensor in stock.parameters().items():
             self[name] = tensor
@@ -41,7 +41,7 @@ class GatedMatmul(nn.Module):
 
     def as_linear(self, x: mx.array) -> mx.array:
         rows = x.size // x.shape[-1]
-        if 0 < rows <= matmul.MOST_ROWS and x.dtype == self.scales.dtype:
+        if 0 < rows <= matmul.MAX_ROWS and x.dtype == self.scales.dtype:
             case = rows, self.weight.shape, self.bits, self.group_size, x.dtype
             flat = x if x.ndim == 2 else x.reshape(rows, -1)
             (y,) = self.gate.run("matmul", case, matmul.kernel, matmul.reference, flat, self)
@@ -79,7 +79,7 @@ class MetalBackend(StockBackend):
         traces: dict[frozenset[str], Callable[..., Any]] = {}
 
         def call(*arrays: mx.array) -> list[mx.array]:
-            if len(arrays[0]) > MOST_COMPILED_ROWS:
+            if len(arrays[0]) > MAX_COMPILED_ROWS:
                 return function(*arrays)
             off = frozenset({*self.gate.unused, *self.gate.failures})
             if off not in traces:  # a trace holds the kernels that were on when it was made
@@ -102,26 +102,35 @@ class MetalBackend(StockBackend):
         )[0]
 
     def replays(self, net: Any, rows: int) -> bool:
-        return self.gate.is_on("delta") and rows <= delta.MOST_ROWS and delta.covers(net)
+        return self.gate.is_on("delta") and rows <= delta.MAX_ROWS and delta.covers(net)
 
     def replay(
-        self, net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
-    ) -> tuple[mx.array, Memory]:
+        self,
+        net: Any,
+        memory: RecurrentState,
+        old: DeltaInputs,
+        kept: int,
+        fresh: DeltaInputs,
+        settle: bool,
+    ) -> tuple[mx.array, RecurrentState]:
         case = memory.state.shape, fresh.mixed.dtype, len(fresh.mixed) > 1, min(kept, 2), settle
         out, *after = self.gate.run(
             "delta", case, delta.kernel, delta.reference, net, memory, old, kept, fresh, settle
         )
-        return out, Memory(*after)
+        return out, RecurrentState(*after)
 
     def sample(
-        self, logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None = None
+        self,
+        logits: mx.array,
+        params: Sequence[sampling.SamplingParams],
+        ids: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        if logits.shape[1] < LEAST_VOCABULARY or not self.gate.is_on("sample"):
-            return sampling.sample(logits, draws, ids, lambda *arrays: self._noise(*arrays)[0])
-        d = draws[0]
+        if logits.shape[1] < MIN_VOCABULARY or not self.gate.is_on("sample"):
+            return sampling.sample(logits, params, ids, lambda *arrays: self._noise(*arrays)[0])
+        d = params[0]
         switches = d.temperature > 0, d.top_k > 0, d.top_p < 1, d.min_p > 0, ids is None
         case = switches, min(len(logits), 3), logits.shape[1].bit_length(), logits.dtype
         tokens, confidence = self.gate.run(
-            "sample", case, sample.kernel, sample.reference, logits, draws, ids
+            "sample", case, sample.kernel, sample.reference, logits, params, ids
         )
         return tokens, confidence

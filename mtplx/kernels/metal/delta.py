@@ -10,9 +10,9 @@ import mlx.core as mx
 
 from mtplx.kernels import recurrence
 from mtplx.kernels.metal.launch import SIMD_WIDTH, launch
-from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
 
-MOST_ROWS = 33
+MAX_ROWS = 33
 VALUES = 8  # for each SIMD group
 
 
@@ -25,7 +25,7 @@ def covers(net: Any) -> bool:
 
 
 def reference(
-    net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
+    net: Any, memory: RecurrentState, old: DeltaInputs, kept: int, fresh: DeltaInputs, settle: bool
 ) -> list[mx.array]:
     if kept:
         _, memory = recurrence.advance(net, memory, old.first(kept))
@@ -34,7 +34,7 @@ def reference(
 
 
 def kernel(
-    net: Any, memory: Memory, old: Rows, kept: int, fresh: Rows, settle: bool
+    net: Any, memory: RecurrentState, old: DeltaInputs, kept: int, fresh: DeltaInputs, settle: bool
 ) -> list[mx.array]:
     dtype, heads, value_dim = fresh.mixed.dtype, net.num_v_heads, net.head_v_dim
     return launch(

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mtplx.kernels.metal.launch import SIMD_WIDTH, launch
 
-MOST_ROWS = 17
+MAX_ROWS = 17
 TILE_ROWS = 9  # beyond this, the sums no longer fit in registers beside the weights
 OUTPUTS = 4  # for each SIMD group
 

@@ -9,22 +9,22 @@ from mtplx.kernels.metal.launch import GROUP_THREADS, launch
 
 
 def reference(
-    logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None
+    logits: mx.array, params: Sequence[sampling.SamplingParams], ids: mx.array | None
 ) -> list[mx.array]:
-    return list(sampling.sample(logits, draws, ids))
+    return list(sampling.sample(logits, params, ids))
 
 
 def kernel(
-    logits: mx.array, draws: Sequence[sampling.Draw], ids: mx.array | None
+    logits: mx.array, params: Sequence[sampling.SamplingParams], ids: mx.array | None
 ) -> list[mx.array]:
     rows, size = logits.shape
-    whole = [[d.top_k * (d.top_k < size), d.key & 0xFFFFFFFF, d.key >> 32] for d in draws]
+    whole = [[d.top_k * (d.top_k < size), d.key & 0xFFFFFFFF, d.key >> 32] for d in params]
     return launch(
         "sample",
         {
             "logits": logits,
             "ids": mx.array([0]) if ids is None else ids,
-            "shares": mx.array([[d.temperature, d.top_p, d.min_p] for d in draws], mx.float32),
+            "shares": mx.array([[d.temperature, d.top_p, d.min_p] for d in params], mx.float32),
             "whole": mx.array(whole, mx.uint32),
         },
         {"tokens": ((rows,), mx.int32), "confidence": ((rows,), mx.float32)},

@@ -14,7 +14,7 @@ from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, copy_of
 from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
 from mtplx.models.heads.mtp import Head
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import Features, Segment, Target
+from mtplx.models.target import HiddenStates, Segment, Target
 from mtplx.models.weights import Weights
 from mtplx.types import ModelError
 
@@ -35,7 +35,7 @@ class Family:
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         if kv_bits:
             raise ModelError("--kv-bits works only with the families that docs/models.md lists.")
-        return OpaqueTarget(model, [])
+        return GenericTarget(model, [])
 
     def find_head(self, checkpoint: Checkpoint) -> HeadSource | None:
         return checkpoint.find_head() if self.model_types else None
@@ -53,7 +53,7 @@ class Family:
         return f"mtplx runs the {checkpoint.model_type} architecture without an MTP head."
 
 
-class OpaqueCache(ModelCache):
+class GenericCache(ModelCache):
     """mlx-lm's own caches. Unless all can be trimmed, a rejection restores a copy and replays."""
 
     def __init__(self, model: Any) -> None:
@@ -111,21 +111,21 @@ class OpaqueCache(ModelCache):
             cache.update_and_fetch(joined(f"{index}.keys"), joined(f"{index}.values"))
 
 
-class OpaqueTarget(Target):
+class GenericTarget(Target):
     """Sees no hidden states, so it passes logits along in their place."""
 
     def new_cache(self) -> ModelCache:
-        return OpaqueCache(self.model)
+        return GenericCache(self.model)
 
     def forward(
         self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> Features:
+    ) -> HiddenStates:
         logits, start = [], 0
         for cache, rows in segments:
-            assert isinstance(cache, OpaqueCache)
+            assert isinstance(cache, GenericCache)
             logits.append(cache.feed(tokens[start : start + rows]))
             start += rows
-        return Features(mx.concatenate(logits), {})
+        return HiddenStates(mx.concatenate(logits), {})
 
     def logits(self, hidden: mx.array) -> mx.array:
         return hidden

@@ -11,7 +11,7 @@ from mtplx.kernels import Backend
 from mtplx.kernels.interface import Layer
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
-from mtplx.models.heads.mtp import Head, LayerHead, check_trunk
+from mtplx.models.heads.mtp import Head, MtpHead, check_target
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.layers.latent import LatentLayer
 from mtplx.models.target import Target
@@ -54,7 +54,7 @@ class DeepSeek(Family):
         stock, arguments = super().classes(config)
         sharing = _layers_without_indexer(config)
 
-        class Trunk(stock):
+        class TargetModel(stock):
             def __init__(self, args: Any) -> None:
                 super().__init__(args)
                 for index, block in enumerate(map(_match_transformers, self.layers)):
@@ -72,7 +72,7 @@ class DeepSeek(Family):
                 own = {name: tensor for name, tensor in weights.items() if is_used(name)}
                 return super().sanitize(_narrowed(own, "model.embed_tokens"))
 
-        return Trunk, arguments
+        return TargetModel, arguments
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         layers: list[Layer] = []
@@ -92,7 +92,7 @@ class DeepSeek(Family):
 
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
         args = target.model.args
-        check_trunk(source, args)
+        check_target(source, args)
         if (lowest := source.bits) and lowest <= 4:
             log.warning(
                 "The head in %s is %d-bit, and such heads of this family are reported to lose "
@@ -101,7 +101,7 @@ class DeepSeek(Family):
             )
         block = _match_transformers(type(target.model.layers[0])(args, args.num_hidden_layers))
         weights = self.head_weights(source, vars(args))
-        return LayerHead(
+        return MtpHead(
             source, weights, block, target, backend, bits, lambda: _layer(block, args, backend)
         )
 

@@ -14,7 +14,7 @@ from mtplx.models.files.checkpoint import Checkpoint, HeadSource
 from mtplx.models.heads.mtp import Head, Step, last_rows
 from mtplx.models.layers.attention import attend, by_sequence, heads_first
 from mtplx.models.layers.caches import KeyValueCache, ModelCache
-from mtplx.models.target import Features, Segment, Target
+from mtplx.models.target import HiddenStates, Segment, Target
 from mtplx.models.weights import load_strictly
 from mtplx.types import ModelError
 
@@ -81,7 +81,7 @@ class GemmaTarget(Target):
 
     def forward(
         self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> Features:
+    ) -> HiddenStates:
         body, x, extras, tapped = self.model.model, self.embed(tokens), None, {}
         if body.hidden_size_per_layer_input:
             extras = body._project_per_layer_inputs(x, body._get_per_layer_inputs(tokens))
@@ -90,7 +90,7 @@ class GemmaTarget(Target):
             x = block(x, None, spans, None if extras is None else extras[:, index])[0]
             if index in taps:
                 tapped[index] = x
-        return Features(body.norm(x), tapped)
+        return HiddenStates(body.norm(x), tapped)
 
     def logits(self, hidden: mx.array) -> mx.array:
         logits, cap = super().logits(hidden), self.model.final_logit_softcapping

@@ -7,7 +7,7 @@ from mlx_lm.models import qwen3_5
 from mtplx.kernels import Backend
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
-from mtplx.models.heads.mtp import Head, LayerHead
+from mtplx.models.heads.mtp import Head, MtpHead
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.target import Target
 from mtplx.models.weights import Weights
@@ -46,13 +46,13 @@ class Llama(Family):
         stock: Any
         stock, args = super().classes(config)
 
-        class Trunk(stock):
+        class TargetModel(stock):
             def sanitize(self, weights: Weights) -> Any:
                 return super().sanitize(
                     {n: w for n, w in weights.items() if not HEAD_PREFIX.match(n)}
                 )
 
-        return Trunk, args
+        return TargetModel, args
 
     def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
         for block in model.layers:  # only some of mlx-lm's attention classes keep it
@@ -68,7 +68,7 @@ class Llama(Family):
         )
         size = head_dim_of(args)  # where a tensor is missing, the strict check will name it
         block = head_block(args, mlp or 1, queries // size // 2 or 1, keys // size or 1)
-        return LayerHead(source, source.load(), block, target, backend, bits)
+        return MtpHead(source, source.load(), block, target, backend, bits)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         return "Give it one with --head, or choose a pack from `mtplx models`."

@@ -8,7 +8,7 @@ from mlx_lm.models import qwen3_5, qwen3_next
 from mtplx.kernels import Backend
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource, text_config
-from mtplx.models.heads.mtp import Head, LayerHead
+from mtplx.models.heads.mtp import Head, MtpHead
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.layers.delta import DeltaLayer
 from mtplx.models.target import Target
@@ -42,7 +42,7 @@ def check_release(trunk: str, head: str) -> None:
         )
 
 
-def _trunk_weights(stored: Weights, prefix: str, args: Any) -> Weights:
+def _target_weights(stored: Weights, prefix: str, args: Any) -> Weights:
     """Any layout's trunk tensors under mlx-lm's names, with the norms shifted exactly once."""
     weights = {}
     for name, tensor in stored.items():
@@ -63,12 +63,12 @@ def _trunk_weights(stored: Weights, prefix: str, args: Any) -> Weights:
 
 class _Model(qwen3_5.Model):
     def sanitize(self, weights: Weights) -> Weights:
-        return _trunk_weights(weights, "language_model.", self.language_model.args)
+        return _target_weights(weights, "language_model.", self.language_model.args)
 
 
 class _NextModel(qwen3_next.Model):
     def sanitize(self, weights: Weights) -> Weights:
-        return _trunk_weights(weights, "", self.args)
+        return _target_weights(weights, "", self.args)
 
 
 class Qwen(Family):
@@ -95,7 +95,7 @@ class Qwen(Family):
     def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
         args = target.model.args
         block = type(target.model.layers[0])(args, args.full_attention_interval - 1)
-        return LayerHead(source, source.load(), block, target, backend, bits)
+        return MtpHead(source, source.load(), block, target, backend, bits)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         config, release = checkpoint.text_config, release_in(checkpoint.name)

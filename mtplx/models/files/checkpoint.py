@@ -23,7 +23,7 @@ _EXTRA_LAYER = {
     "eh_proj": "fc",
     "shared_head.norm": "norm",
 }
-_TRUNKS_OWN = re.compile(r"embed_tokens|shared_head\.head|rotary_emb")
+_TARGET_TENSORS = re.compile(r"embed_tokens|shared_head\.head|rotary_emb")
 Config = dict[str, Any]
 
 
@@ -43,7 +43,7 @@ def head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
     for name in stored:
         if HEAD_PREFIX.match(name):
             names[name] = HEAD_PREFIX.sub("", name)
-        elif name.startswith(layer) and not _TRUNKS_OWN.search(name):
+        elif name.startswith(layer) and not _TARGET_TENSORS.search(name):
             module, _, tensor = name.removeprefix(layer).rpartition(".")
             names[name] = f"{_EXTRA_LAYER.get(module, 'layers.0.' + module)}.{tensor}"
     return names

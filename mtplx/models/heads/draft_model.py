@@ -7,7 +7,7 @@ import mlx.core as mx
 from mtplx.kernels.interface import Span
 from mtplx.models.heads.mtp import Head, Step, last_rows
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import Features, Segment, Target
+from mtplx.models.target import HiddenStates, Segment, Target
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import SIMPLE, ModelError
 
@@ -22,7 +22,7 @@ def check_vocabulary(ours: Tokenizer, theirs: Tokenizer, name: str) -> None:
         )
 
 
-class SmallModel(Head):
+class DraftModel(Head):
     kind = SIMPLE
     first_token = 0
 
@@ -32,7 +32,7 @@ class SmallModel(Head):
     def new_cache(self, trunk: ModelCache) -> ModelCache:
         return self._model.new_cache()
 
-    def read(self, features: Features) -> mx.array:
+    def read(self, features: HiddenStates) -> mx.array:
         return mx.zeros((len(features.hidden), 1))
 
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:

@@ -15,13 +15,13 @@ from mtplx.kernels.interface import Cache, Layer, Span
 from mtplx.models.files.checkpoint import HeadSource, text_config
 from mtplx.models.layers.attention import AttentionLayer, attention_layer
 from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import Features, Target
+from mtplx.models.target import HiddenStates, Target
 from mtplx.models.weights import Weights, load_strictly, stack_experts
 from mtplx.types import MTP, ModelError
 
 DELTA_ENCODINGS = ("delta", "delta_plus_one", "mlx_delta")
 # A head records these of its trunk, and is refused where they differ.
-TRUNK_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+TARGET_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _CONTRACT = {
     "concat_order": ("embedding_hidden", "hidden_embedding"),
     "base_hidden_variant": ("post_norm", "pre_norm"),
@@ -50,7 +50,7 @@ class Head(ABC):
     @abstractmethod
     def new_cache(self, trunk: ModelCache) -> Cache: ...
 
-    def read(self, features: Features) -> mx.array:
+    def read(self, features: HiddenStates) -> mx.array:
         """The trunk's states, as this head takes them."""
         return features.tapped(self.taps) if self.taps else features.hidden
 
@@ -126,10 +126,10 @@ def _contract(source: HeadSource) -> dict[str, bool]:
     return {key: declared.get(key) == known[1] for key, known in _CONTRACT.items()}
 
 
-def check_trunk(source: HeadSource, args: Any) -> None:
+def check_target(source: HeadSource, args: Any) -> None:
     recorded = source.declared.get("trunk_config")
     made_for = json.loads(recorded) if recorded else text_config(source.config)
-    for key in TRUNK_KEYS:
+    for key in TARGET_KEYS:
         if made_for.get(key, getattr(args, key)) != getattr(args, key):
             raise ModelError(
                 f"The head in {source.name} was made for another model: its {key} is "
@@ -145,7 +145,7 @@ def _early_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
     return tuple(map(int, stated))
 
 
-class LayerHead(Head):
+class MtpHead(Head):
     """A projection of the token and the state before it, then one decoder layer."""
 
     def __init__(
@@ -160,7 +160,7 @@ class LayerHead(Head):
     ) -> None:
         """`block` is empty. `layer` makes what runs it once it is loaded, if it is not Qwen's."""
         args = target.model.args
-        check_trunk(source, args)
+        check_target(source, args)
         changed = _contract(source)
         self._hidden_first = changed["concat_order"]
         self._feeds_back_pre_norm = changed["hidden_variant"]
@@ -192,7 +192,7 @@ class LayerHead(Head):
     def new_cache(self, trunk: ModelCache) -> Cache:
         return self._layer.new_cache()
 
-    def read(self, features: Features) -> mx.array:
+    def read(self, features: HiddenStates) -> mx.array:
         if not self._early:
             return super().read(features)
         return mx.concatenate([features.hidden, *map(features.taps.__getitem__, self._early)], -1)

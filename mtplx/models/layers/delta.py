@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mtplx.kernels import Backend, recurrence
 from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, Span
-from mtplx.kernels.recurrence import Memory, Rows
+from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
 from mtplx.models.layers.attention import by_sequence
 
 
@@ -19,18 +19,22 @@ class DeltaCache:
 
     def __init__(self, net: Any, backend: Backend) -> None:
         self._net, self._backend = net, backend
-        self._memory: Memory | None = None
-        self._owed: tuple[Rows, int] | None = None  # rows, and how many the memory still lacks
-        self._recorded: list[Rows] | None = None  # since `begin`
-        self._ahead: Memory | None = None  # after all of those, where that has been worked out
+        self._memory: RecurrentState | None = None
+        self._pending_replay: tuple[DeltaInputs, int] | None = (
+            None  # rows, and how many the memory still lacks
+        )
+        self._recorded: list[DeltaInputs] | None = None  # since `begin`
+        self._ahead: RecurrentState | None = (
+            None  # after all of those, where that has been worked out
+        )
 
-    def advance(self, rows: Rows) -> mx.array:
+    def advance(self, rows: DeltaInputs) -> mx.array:
         net, recorded = self._net, self._recorded
         memory = self._memory = self._memory or recurrence.blank(net, rows.mixed.dtype)
         if not recorded and self._backend.replays(net, len(rows.mixed)):
-            old, kept = self._owed or (rows, 0)
+            old, kept = self._pending_replay or (rows, 0)
             out, self._memory = self._backend.replay(net, memory, old, kept, rows, recorded is None)
-            self._owed = None
+            self._pending_replay = None
         elif recorded is None:
             out, self._memory = recurrence.advance(net, self._settled(), rows)
         else:
@@ -41,11 +45,13 @@ class DeltaCache:
             recorded.append(rows)
         return out
 
-    def _settled(self) -> Memory:
+    def _settled(self) -> RecurrentState:
         assert self._memory
-        if self._owed:
-            (rows, kept), recorded = self._owed, self._recorded
-            self._owed = self._recorded = None  # so that these rows are settled, not recorded
+        if self._pending_replay:
+            (rows, kept), recorded = self._pending_replay, self._recorded
+            self._pending_replay = self._recorded = (
+                None  # so that these rows are settled, not recorded
+            )
             self.advance(rows.first(kept))
             self._recorded = recorded
         return self._memory
@@ -56,13 +62,13 @@ class DeltaCache:
     def commit(self, kept: int) -> None:
         assert self._recorded is not None
         if kept:
-            rows = Rows(
+            rows = DeltaInputs(
                 *(mx.concatenate(list(parts)) for parts in zip(*self._recorded, strict=True))
             )
             if self._ahead and kept == len(rows.mixed):
                 self._memory = self._ahead
             else:
-                self._owed = rows, kept
+                self._pending_replay = rows, kept
         self._recorded = self._ahead = None
 
     def arrays(self) -> list[mx.array]:
@@ -76,7 +82,7 @@ class DeltaCache:
         return Snapshot({}, self._settled()._asdict())
 
     def restore(self, runs: Sequence[Run], state: Arrays) -> None:
-        self._memory = Memory(**state)
+        self._memory = RecurrentState(**state)
 
 
 class DeltaLayer:
@@ -101,7 +107,10 @@ class DeltaLayer:
         block, net = self._block, self._net
         mixed, gate, a, b = self._project(block.input_layernorm(x))
         out = mx.concatenate(
-            [cache.advance(Rows(*parts)) for cache, *parts in by_sequence(spans, mixed, a, b)]
+            [
+                cache.advance(DeltaInputs(*parts))
+                for cache, *parts in by_sequence(spans, mixed, a, b)
+            ]
         )
         out = net.out_proj(net.norm(out, gate.reshape(out.shape)).reshape(len(x), -1))
         if (group := getattr(net, "sharding_group", None)) is not None:

@@ -9,7 +9,7 @@ from mtplx.kernels.interface import Span
 from mtplx.models.layers.attention import by_sequence, heads_first
 from mtplx.models.layers.caches import KeyValueCache
 
-MOST_SCORES = 2**26  # at once, over rows, heads and positions
+MAX_SCORES = 2**26  # at once, over rows, heads and positions
 EXPANDED_FROM = 256  # rows, where it pays to expand the whole cache into keys and values
 
 
@@ -107,7 +107,7 @@ class LatentLayer:
 
 def _parts(rows: int, length: int, scores_each: int) -> Iterator[tuple[slice, mx.array]]:
     """A few rows at a time, with their positions [rows, 1]. They are the last of `length`."""
-    step = max(1, MOST_SCORES // scores_each)
+    step = max(1, MAX_SCORES // scores_each)
     for start in range(0, rows, step):
         stop = min(rows, start + step)
         yield slice(start, stop), mx.arange(length - rows + start, length - rows + stop)[:, None]
