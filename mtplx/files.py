@@ -1,4 +1,4 @@
-"""Read files as people save them, and write ours so that a crash leaves the old or the new."""
+"""Read text, JSON and TOML files with clear errors, and write files atomically."""
 
 import codecs
 import contextlib
@@ -20,12 +20,12 @@ MAX_JSON_BYTES = 256 * 2**20  # of a model's own files, whose indexes list every
 
 
 def encoding_of(start: bytes) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark."""
+    """The encoding of a file: UTF-16 if it starts with that byte-order mark, otherwise UTF-8."""
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def read_stream(stream: IO[bytes], source: object, limit: int = MAX_TEXT_BYTES) -> str:
-    """Any line ends become newlines."""
+    """Read text, with CRLF and CR turned into LF. Error messages call the stream `source`."""
     data = stream.read(limit + 1)
     if len(data) > limit:
         raise ConfigError(f"{source} is over the limit of {limit >> 20} MiB.")
@@ -59,7 +59,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def place_of(key: str, path: Path) -> str:
-    """For messages: a TOML file, and the line that first sets a key in any spelling."""
+    """Name a TOML file and the first line that sets `key`, for use in an error message."""
     spelt = "[-_]".join(map(re.escape, key.split("_")))
     text = read_text(path)
     found = re.search(rf"""(?im)^[ \t\[]*["']?{spelt}["']?[ \t]*[=\]]""", text)
@@ -67,7 +67,7 @@ def place_of(key: str, path: Path) -> str:
 
 
 def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
-    """A file of ours, less its `format` key, with its top-level keys in one spelling."""
+    """Read a config or pack file. Check and remove its `format`, and normalise top-level keys."""
     try:
         written = tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -82,7 +82,7 @@ def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def normalise_keys(table: dict[str, Any], source: object) -> dict[str, Any]:
-    """`Top-K` means `top_k`."""
+    """Spell keys in lower case with underscores, so that `Top-K` becomes `top_k`."""
     normal: dict[str, Any] = {}
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
@@ -100,30 +100,34 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[None]:
-    """Keep other processes off `path`. Without `wait`, raises BlockingIOError if one is on it."""
+    """Hold an exclusive lock for `path`. Without `wait`, raise BlockingIOError if it is taken."""
     with path.with_name(f".{path.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is whole."""
+def replacing(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Yield a temporary path. The file written there replaces `path` when the block succeeds.
+
+    With `sync` the data reaches the disk first, so that a power cut cannot leave half a file.
+    """
     path = path.resolve()  # a symlinked file stays a symlink
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
-        fresh = Path(scratch, path.name)
+        temporary = Path(scratch, path.name)
         try:
-            yield fresh
-            with fresh.open("rb") as file:
-                os.fsync(file.fileno())
+            yield temporary
+            if sync:
+                with temporary.open("rb") as file:
+                    os.fsync(file.fileno())
         except (OSError, RuntimeError) as error:  # MLX reports a failed write as the latter
             cause = getattr(error, "strerror", None) or error
             raise OSError(f"Cannot write {path}: {cause}. Is the disk full?") from error
         if path.exists():
-            fresh.chmod(path.stat().st_mode)
-        fresh.replace(path)
+            temporary.chmod(path.stat().st_mode)
+        temporary.replace(path)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    with replacing(path) as fresh:
-        fresh.write_text(text, encoding="utf-8")
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")

@@ -1,156 +1,156 @@
-"""Named sets of arrays in files that only their owner can read.
+"""The prefix cache's disk tier: named sets of arrays, in files that only their owner can read.
 
-A file is a line of JSON, the arrays' bytes, and a CRC-32 of all that.
+A file is a line of JSON, the arrays' bytes, and a CRC-32 of both. The JSON's keys are `maker`
+(the namespace's hash), `name`, `notes` (the caller's metadata) and `arrays` (types and shapes).
 """
 
 import contextlib
-import hashlib
 import json
 import logging
-import os
-import tempfile
-import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import mlx.core as mx
 import numpy as np
 
+from mtplx.cache_store import CacheStore, cache_key
 from mtplx.kernels.interface import Arrays
 
 log = logging.getLogger(__name__)
 
 DISK_FORMAT = 2
 MAX_HEADER_BYTES = 2**24
-ABANDONED_SECONDS = 3600  # a partial file this old has no writer
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+CHECKSUM_BYTES = 4
+# What reading a damaged file can raise.
+_READ_ERRORS = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 class DiskStore:
+    """Writes entries on a background thread, and checks each one when it is read."""
+
     def __init__(self, folder: Path, maker: str, capacity: int) -> None:
-        """`maker` says all that the arrays depend on. Every maker's files share the capacity."""
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)
-        self._folder, self._capacity = folder, capacity
-        self._maker = hashlib.sha256(f"{DISK_FORMAT} {maker}".encode()).hexdigest()[:16]
+        """`maker` describes everything that the arrays depend on, such as the model's weights.
+
+        A store sees only the entries of its own maker, but all makers share the `capacity` bytes.
+        """
+        self._store = CacheStore(folder, capacity, private=True, sync=False)
+        self._namespace = cache_key(f"{DISK_FORMAT} {maker}")
         self._writer = ThreadPoolExecutor(1, "disk")
-        self._writing: dict[str, Future[None]] = {}
+        self._pending_writes: dict[str, Future[None]] = {}
         self._warned = False
-        self.used = 0
-        self._make_room(0)
+        self.used = self._store.make_room(0)  # in bytes
+
+    def _file_name(self, name: str) -> str:
+        return f"{self._namespace}-{name}"
 
     def _path(self, name: str) -> Path:
-        return self._folder / f"{self._maker}-{name}"
+        return self._store.path(self._file_name(name))
 
     def has(self, name: str) -> bool:
-        self._writing = {n: write for n, write in self._writing.items() if not write.done()}
-        return name in self._writing or self._path(name).exists()
+        """Whether the entry is on disk or is being written."""
+        self._pending_writes = {
+            pending: write for pending, write in self._pending_writes.items() if not write.done()
+        }
+        return name in self._pending_writes or self._path(name).exists()
 
     def wait(self, name: str) -> None:
-        if write := self._writing.pop(name, None):
+        """Wait for the entry's write to finish, if one is pending."""
+        if write := self._pending_writes.pop(name, None):
             write.result()
 
     def touch(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self._path(name), ns=(time.time_ns(),) * 2)
+        """Record that the entry was used, so that it is evicted last."""
+        self._store.touch(self._file_name(name))
 
     def delete(self, name: str) -> None:
         self.wait(name)
-        with contextlib.suppress(OSError):
-            self._path(name).unlink()
+        self._store.delete(self._file_name(name))
 
     def close(self) -> None:
+        """Finish the pending writes, and stop the background thread."""
         self._writer.shutdown()
 
     def write(self, name: str, notes: dict[str, Any], arrays: Arrays) -> None:
-        """Returns at once. The writing thread sees only bytes, since one thread owns MLX."""
+        """Start to write an entry in the background. `notes` is any JSON metadata."""
+        # The background thread gets only bytes, since MLX is used from one thread.
         raw = [mx.contiguous(array).flatten().view(mx.uint8) for array in arrays.values()]
         mx.eval(raw)
-        layout = [[key, str(a.dtype).rpartition(".")[2], a.shape] for key, a in arrays.items()]
-        header = {"maker": self._maker, "name": name, "notes": notes, "arrays": layout}
+        layout = [
+            [key, str(array.dtype).removeprefix("mlx.core."), array.shape]
+            for key, array in arrays.items()
+        ]
+        header = {"maker": self._namespace, "name": name, "notes": notes, "arrays": layout}
         parts = [json.dumps(header).encode() + b"\n", *(np.asarray(part).data for part in raw)]
-        self._writing[name] = self._writer.submit(self._write, name, parts)
+        self._pending_writes[name] = self._writer.submit(self._write_file, name, parts)
 
-    def _write(self, name: str, parts: list[Any]) -> None:
-        size, checksum = sum(map(len, parts)) + 4, 0
-        if size > self._capacity:
+    def _write_file(self, name: str, parts: list[Any]) -> None:
+        size = sum(map(len, parts)) + CHECKSUM_BYTES
+        if not self._store.fits(size):
             return
         try:
-            self._make_room(size)
-            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".") as file:  # mode 0600
+            if self._path(name).exists():  # another server wrote it first
+                return
+            self.used = self._store.make_room(size)
+            with self._store.writing(self._file_name(name)) as path, path.open("wb") as file:
+                checksum = 0
                 for part in parts:
                     checksum = zlib.crc32(part, checksum)
                     file.write(part)
-                file.write(checksum.to_bytes(4))
-                file.flush()
-                with contextlib.suppress(FileExistsError):  # another server was first
-                    os.link(file.name, self._path(name))
+                file.write(checksum.to_bytes(CHECKSUM_BYTES))
             self.used += size
         except OSError as error:
             if not self._warned:
                 log.warning("A cached prompt could not be written to disk: %s", error)
             self._warned = True
 
-    def _make_room(self, size: int) -> None:
-        files = []
-        for path in self._folder.iterdir():
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                if not path.name.startswith("."):
-                    files.append((status.st_mtime_ns, status.st_size, path))
-                elif time.time() - status.st_mtime > ABANDONED_SECONDS:
-                    path.unlink()
-        used = sum(length for _, length, _ in files)
-        for _, length, path in sorted(files):
-            if used + size <= self._capacity:
-                break
-            path.unlink(missing_ok=True)
-            used -= length
-        self.used = used
-
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[tuple[Any, bytes, Any]]:
+    def _open(self, name: str) -> Iterator[tuple[BinaryIO, bytes, dict[str, Any]]]:
+        """Yield the file at the start of its arrays, its header line, and the parsed header."""
         with self._path(name).open("rb") as file:
             line = file.readline(MAX_HEADER_BYTES)
             header = json.loads(line)
-            if (header["maker"], header["name"]) != (self._maker, name):
+            if (header["maker"], header["name"]) != (self._namespace, name):
                 raise ValueError("it was made for something else")
             yield file, line, header
 
-    def _drop(self, name: str, error: Exception) -> None:
+    def _delete_unreadable(self, name: str, error: Exception) -> None:
         if not isinstance(error, FileNotFoundError):
             log.warning("Dropped a damaged or foreign entry of the disk cache (%s)", error)
         self.delete(name)
 
     def notes(self, suffix: str) -> dict[str, Any]:
-        """What was noted with each of our files. It is unchecked until the file is read."""
+        """The metadata of each entry whose name ends in `suffix`. Checksums are not checked."""
         found = {}
-        for path in self._folder.glob(f"{self._maker}-*{suffix}"):
-            name = path.name.partition("-")[2]
+        for file_name in self._store.names(self._file_name(f"*{suffix}")):
+            name = file_name.removeprefix(f"{self._namespace}-")
             try:
-                with self._opened(name) as (_, _, header):
+                with self._open(name) as (_, _, header):
                     found[name] = header["notes"]
-            except _DAMAGE as error:
-                self._drop(name, error)
+            except _READ_ERRORS as error:
+                self._delete_unreadable(name, error)
         return found
 
     def read(self, name: str) -> Arrays | None:
+        """The entry's arrays, or None if it is missing or damaged. A damaged entry is deleted."""
         self.wait(name)
         try:
-            with self._opened(name) as (file, line, header):
-                body = np.fromfile(file, np.uint8)
-            if zlib.crc32(body[:-4].data, zlib.crc32(line)).to_bytes(4) != body[-4:].tobytes():
+            with self._open(name) as (file, line, header):
+                contents = np.fromfile(file, np.uint8)
+            body, stored_checksum = contents[:-CHECKSUM_BYTES], contents[-CHECKSUM_BYTES:]
+            checksum = zlib.crc32(body.data, zlib.crc32(line))
+            if checksum.to_bytes(CHECKSUM_BYTES) != stored_checksum.tobytes():
                 raise ValueError("its checksum is wrong")
-        except _DAMAGE as error:
-            self._drop(name, error)
+        except _READ_ERRORS as error:
+            self._delete_unreadable(name, error)
             return None
         arrays, start = {}, 0
-        for key, kind, shape in header["arrays"]:
-            dtype = getattr(mx, kind)
+        for key, dtype_name, shape in header["arrays"]:
+            dtype = getattr(mx, dtype_name)
             stop = start + int(np.prod(shape)) * dtype.size
-            arrays[key], start = mx.array(body[start:stop]).view(dtype).reshape(shape), stop
+            arrays[key] = mx.array(body[start:stop]).view(dtype).reshape(shape)
+            start = stop
         mx.eval(arrays)
         return arrays

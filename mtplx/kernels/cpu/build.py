@@ -17,13 +17,14 @@ from types import ModuleType
 
 import mlx.core as mx
 
-from mtplx.files import locked, replacing
+from mtplx.cache_store import CacheStore, cache_key
 from mtplx.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 MODULE = "mtplx_cpu"
+CACHE_BYTES = 256 * 2**20  # for the builds of all versions and CPUs together
 # Contraction is off so that the compiler rounds every row of every tile in the same way.
 FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 
@@ -40,16 +41,16 @@ def find_compiler() -> list[str] | None:
 
 
 def load(flags: Sequence[str] = ("-march=native",)) -> ModuleType:
-    """Import the kernels, building them if the cache has no sound copy."""
-    library = cache_folder() / "kernels" / f"{MODULE}-{_fingerprint(flags)}.so"
+    """Import the kernels, compiling them first if the cache has no undamaged copy."""
+    store = CacheStore(cache_folder() / "kernels", CACHE_BYTES)
+    library = store.path(f"{MODULE}-{_build_key(flags)}.so")
     try:
         if not _is_sound(library):
-            library.parent.mkdir(parents=True, exist_ok=True)
-            with locked(library):
+            with store.lock(library.name):
                 if not _is_sound(library):  # another process may have built it meanwhile
-                    with replacing(library) as built:
-                        _compile(flags, built)
-                        library.with_suffix(".sha256").write_bytes(_hash(built))
+                    _compile_into_cache(flags, store, library)
+        store.touch(library.name)
+        store.touch(_checksum_file(library).name)
         spec = importlib.util.spec_from_file_location(MODULE, library)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
@@ -61,17 +62,32 @@ def load(flags: Sequence[str] = ("-march=native",)) -> ModuleType:
     return module
 
 
+def _compile_into_cache(flags: Sequence[str], store: CacheStore, library: Path) -> None:
+    with store.writing(library.name) as compiled:
+        _compile(flags, compiled)
+        store.make_room(compiled.stat().st_size)
+        with store.writing(_checksum_file(library).name) as checksum:
+            checksum.write_bytes(_checksum(compiled))
+
+
 def _is_sound(library: Path) -> bool:
-    """Loading a truncated library kills the process, so it is checked first."""
-    checksum = library.with_suffix(".sha256")
-    return library.exists() and checksum.exists() and checksum.read_bytes() == _hash(library)
+    """Whether the library matches its checksum. Loading a truncated one kills the process."""
+    try:
+        return _checksum_file(library).read_bytes() == _checksum(library)
+    except FileNotFoundError:
+        return False
 
 
-def _hash(path: Path) -> bytes:
+def _checksum_file(library: Path) -> Path:
+    return library.with_suffix(".sha256")
+
+
+def _checksum(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def _fingerprint(flags: Sequence[str]) -> str:
+def _build_key(flags: Sequence[str]) -> str:
+    """A key that changes with the CPU, the flags, the sources and the libraries that they use."""
     cpu_info = Path("/proc/cpuinfo")
     first_core = cpu_info.read_text().split("\n\n")[0] if cpu_info.exists() else ""
     wanted = ("model name", "flags", "Features", "CPU part")
@@ -79,7 +95,7 @@ def _fingerprint(flags: Sequence[str]) -> str:
     parts += [platform.machine(), version("mlx"), version("nanobind"), *FLAGS, *flags]
     parts += [str(sys.implementation.cache_tag)]
     parts += [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+    return cache_key("\0".join(parts))
 
 
 def _compile(flags: Sequence[str], library: Path) -> None:

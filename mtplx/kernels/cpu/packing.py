@@ -1,11 +1,11 @@
-"""Lay a model's matrices out for the C++ kernels, and keep the result for the next start."""
+"""Pack a model's weights into the layout of the C++ kernels, and cache the result on disk.
 
-import contextlib
+A cached file holds the bytes of all the packed matrices, and is named `<key>-<checksum>`.
+"""
+
 import functools
-import hashlib
 import logging
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mtplx.cache_store import CacheStore, cache_key
 from mtplx.kernels.cpu.modules import PackedMatrix
 from mtplx.kernels.modules import replace_modules
 from mtplx.kernels.stock import bits_for, group_size_for
@@ -24,18 +25,19 @@ from mtplx.paths import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_BIAS = 255  # scales and biases are stored in half precision, times 256
-MIN_CACHED_BYTES = 32 * 2**20  # less is packed in no time
+MIN_CACHED_BYTES = 32 * 2**20  # smaller models are quick enough to pack at every start
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
-READERS, READ_BYTES = 4, 8 * 2**20
+READ_THREADS = 4
+READ_CHUNK_BYTES = 8 * 2**20
 
 
 def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int] | None:
     """Outputs, inputs, bits and group size, for a matrix that the kernels can take."""
     if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf.weight)):
-        # The output layer's errors reach the logits undiluted.
-        scores = isinstance(leaf, nn.Embedding) or path.endswith("lm_head")
+        # The output layer keeps 8 bits, since its rounding errors go straight into the logits.
+        is_output_layer = isinstance(leaf, nn.Embedding) or path.endswith("lm_head")
         outputs, inputs = leaf.weight.shape
-        return outputs, inputs, 8 if scores else bits_for(path, bits), size
+        return outputs, inputs, 8 if is_output_layer else bits_for(path, bits), size
     if (
         type(leaf) in (nn.QuantizedLinear, nn.QuantizedEmbedding)
         and leaf.mode == "affine"
@@ -48,79 +50,93 @@ def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int]
 
 
 def pack_matrices(library: ModuleType, module: Any, bits: int | None, revision: str) -> None:
+    """Replace each linear and embedding layer that the kernels support with a `PackedMatrix`.
+
+    Float weights are quantized to `bits`, or left alone if it is None. `revision` identifies the
+    weights in the disk cache; if it is empty, the cache is not used.
+    """
     leaves = dict(sorted(module.named_modules()))
     layouts = {path: found for path in leaves if (found := _layout(path, leaves[path], bits))}
     if not layouts:
         return
     matrices = {path: library.matrix(*layout) for path, layout in layouts.items()}
     arena = library.Arena(sum(matrix.bytes for matrix in matrices.values()))
-    made_by = revision, layouts, library.__file__, version("mlx-lm")
-    name = hashlib.sha256(repr(made_by).encode()).hexdigest()[:24]
-    cached = revision and len(arena.view()) >= MIN_CACHED_BYTES
-    ready = cached and _read(name, arena.view())
-    if cached and not ready:  # a failed read may have left something there
+    key = cache_key(repr((revision, layouts, library.__file__, version("mlx-lm"))), length=24)
+    use_cache = bool(revision) and len(arena.view()) >= MIN_CACHED_BYTES
+    cache_hit = use_cache and _read(key, arena.view())
+    if use_cache and not cache_hit:  # a failed read may have left bytes in the arena
         arena = library.Arena(len(arena.view()))
     packed = {}
     for path, matrix in matrices.items():
         leaf = leaves[path]
         matrix.place(arena)
-        if not ready and "scales" in leaf:
-            matrix.repack(leaf.weight, leaf.scales, leaf.biases)
-        elif not ready:
-            matrix.quantize(leaf.weight)
-        embeds = isinstance(leaf, nn.Embedding | nn.QuantizedEmbedding)
-        packed[id(leaf)] = PackedMatrix(matrix, leaf.get("bias"), embeds)
+        if not cache_hit:
+            if "scales" in leaf:
+                matrix.repack(leaf.weight, leaf.scales, leaf.biases)
+            else:
+                matrix.quantize(leaf.weight)
+        is_embedding = isinstance(leaf, nn.Embedding | nn.QuantizedEmbedding)
+        packed[id(leaf)] = PackedMatrix(matrix, leaf.get("bias"), is_embedding)
         leaf.clear()  # frees the original now, not when the whole model is done
         mx.clear_cache()
     replace_modules(module, lambda child: packed.get(id(child), child))
-    if cached and not ready:
+    if use_cache and not cache_hit:
         try:
-            _write(name, arena.view())
+            _write(key, arena.view())
         except OSError as error:
-            log.debug("The packed weights were not kept: %s", error)
+            log.debug("The packed weights were not cached: %s", error)
 
 
-def _sum(memory: memoryview) -> int:
+def _store() -> CacheStore:
+    return CacheStore(cache_folder() / "weights", CACHE_BYTES, private=True, sync=False)
+
+
+def _word_sum(memory: memoryview) -> int:
+    """The sum of the 64-bit words: a checksum that is quick enough for every start."""
     return int(np.frombuffer(memory, np.uint64).sum())
 
 
-def _checksum(*sums: int) -> str:
-    """Quick enough for every start, and enough to catch a damaged file."""
-    return f"{sum(sums) % 2**64:016x}"
+def _file_name(key: str, word_sum: int) -> str:
+    return f"{key}-{word_sum % 2**64:016x}"
 
 
-def _read(name: str, memory: memoryview) -> bool:
-    def part(path: Path, start: int) -> int:
-        with path.open("rb") as file:
-            file.seek(start)
-            file.readinto(own := memory[start : start + READ_BYTES])
-        return _sum(own)
+def _read_chunk(path: Path, memory: memoryview, start: int) -> int:
+    """Read one chunk of the file into the same place in `memory`, and return its word sum."""
+    chunk = memory[start : start + READ_CHUNK_BYTES]
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(chunk) != len(chunk):
+            raise EOFError(f"{path} is truncated")
+    return _word_sum(chunk)
 
-    with contextlib.suppress(OSError), ThreadPoolExecutor(READERS) as pool:
-        for path in (cache_folder() / "weights").glob(f"{name}-*"):
-            sums = pool.map(functools.partial(part, path), range(0, len(memory), READ_BYTES))
-            if path.name == f"{name}-{_checksum(*sums)}":
-                with contextlib.suppress(OSError):
-                    path.touch()
+
+def _read(key: str, memory: memoryview) -> bool:
+    """Fill `memory` from the cache, and return whether that worked. Damaged files are deleted."""
+    store = _store()
+    starts = range(0, len(memory), READ_CHUNK_BYTES)
+    try:
+        for name in store.names(f"{key}-*"):
+            read_chunk = functools.partial(_read_chunk, store.path(name), memory)
+            try:
+                with ThreadPoolExecutor(READ_THREADS) as pool:
+                    undamaged = name == _file_name(key, sum(pool.map(read_chunk, starts)))
+            except EOFError:
+                undamaged = False
+            if undamaged:
+                store.touch(name)
                 return True
-            path.unlink()
+            store.delete(name)
+    except OSError as error:
+        log.debug("The cached packed weights could not be read: %s", error)
     return False
 
 
-def _write(name: str, memory: memoryview) -> None:
-    folder = cache_folder() / "weights"
-    folder.mkdir(parents=True, exist_ok=True)
-    if len(memory) > min(CACHE_BYTES, shutil.disk_usage(folder).free // 4):
+def _write(key: str, memory: memoryview) -> None:
+    """Cache `memory`, unless it exceeds the capacity or a quarter of the free disk space."""
+    store = _store()
+    store.create_folder()
+    if not store.fits(len(memory)) or len(memory) > shutil.disk_usage(store.folder).free // 4:
         return
-    total = len(memory)
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
-        total += path.stat().st_size
-        if total > CACHE_BYTES:
-            path.unlink()
-    handle, partial = tempfile.mkstemp(dir=folder)
-    try:
-        with open(handle, "wb") as file:
-            file.write(memory)
-        Path(partial).replace(folder / f"{name}-{_checksum(_sum(memory))}")
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    store.make_room(len(memory))
+    with store.writing(_file_name(key, _word_sum(memory))) as temporary:
+        temporary.write_bytes(memory)
