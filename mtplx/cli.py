@@ -22,6 +22,7 @@ from mtplx.commands import (
     serve,
     tune,
 )
+from mtplx.machine import check_platform
 from mtplx.types import MtplxError
 
 
@@ -50,6 +51,7 @@ class StandardError(logging.Handler):
 @click.version_option(__version__, prog_name="mtplx")
 def main() -> None:
     """Faster local language models, with the same words."""
+    check_platform()
     # transformers serves only as the tokenizer, and would remark that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale lacks

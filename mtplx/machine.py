@@ -1,4 +1,4 @@
-"""Facts about this computer."""
+"""This computer's chip and memory, and whether MLX can run on it."""
 
 import contextlib
 import os
@@ -6,7 +6,10 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+from mtplx.types import MtplxError
+
 GIB = 2**30
+MIN_MACOS = 14  # the pinned MLX has no wheels for older versions; the Makefile checks this too
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,26 @@ class Machine:
         return f"{self.chip}, {round(self.memory / GIB)} GB"
 
 
+def check_platform() -> None:
+    """Refuse a Mac that MLX cannot run on. Call it before importing MLX, whose error is obscure."""
+    if platform.system() != "Darwin":
+        return
+    if platform.machine() != "arm64":
+        raise MtplxError(
+            "This Python runs as Intel (x86_64) code, and MLX needs a native arm64 Python on Apple "
+            "silicon. On an M1 or later, install one (`brew install python@3.12`, in a terminal "
+            "that does not use Rosetta) and install mtplx with it. Intel Macs are not supported."
+        )
+    macos = platform.mac_ver()[0]  # empty if Python cannot tell
+    if macos and int(macos.split(".")[0]) < MIN_MACOS:
+        raise MtplxError(
+            f"mtplx needs macOS {MIN_MACOS} or newer, as MLX does. "
+            f"This is macOS {macos}: update it."
+        )
+
+
 def this_machine() -> Machine:
+    check_platform()
     import mlx.core as mx
 
     if mx.metal.is_available():

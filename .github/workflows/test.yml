@@ -10,7 +10,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-15] # on macOS, tests/test_metal.py runs on real Metal
+        os: [ubuntu-latest, macos-15] # on macOS, tests/kernels/test_metal.py runs on real Metal
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     steps:

@@ -1,4 +1,4 @@
-"""Packs: named pairings of a trunk and a head, with their defaults."""
+"""Packs: each names a target model and a draft head, with their default settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +46,7 @@ class PackFile(pydantic.BaseModel, extra="forbid", frozen=True):
 
 @dataclass(frozen=True)
 class Pack:
-    """A pack, or a bare Hub id or folder dressed as one."""
+    """A pack, or a Hub id or folder that is treated as a pack with default settings."""
 
     name: str
     file: PackFile
@@ -92,7 +92,12 @@ def all_packs() -> list[Pack]:
 
 
 def default_pack(machine: Machine) -> Pack:
-    """On a Mac, the best pack whose peak memory fits. Elsewhere, one that suits a CPU."""
+    """The pack to use when the user names none.
+
+    On a Mac, this is the pack with the lowest `mac_preference` whose peak memory fits. A pack has
+    a preference only if it leaves room for a long conversation on each Mac that would choose it.
+    Elsewhere it is a small model that suits a CPU.
+    """
     fitting = [
         pack
         for pack in all_packs()
