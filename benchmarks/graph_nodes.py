@@ -16,6 +16,7 @@ from mtplx.kernels.stock import StockBackend
 from mtplx.kernels.validator import KernelValidator
 from mtplx.model import LoadConfig
 from mtplx.models import loader
+from mtplx.settings.schema import ModelSettings
 
 # These only describe memory in another way, and launch nothing.
 VIEWS = {"Broadcast", "ExpandDims", "Reshape", "Slice", "Split", "Squeeze", "Transpose"}
@@ -49,7 +50,7 @@ def count(files: loader.ModelFiles, backend: StockBackend) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    files = LoadConfig({"model": sys.argv[1]} if sys.argv[1:] else {}).files
+    files = LoadConfig(ModelSettings(model=sys.argv[1]) if sys.argv[1:] else ModelSettings()).files
     for name, backend in (("stock", StockBackend()), ("kernels", MetalBackend())):
         nodes = count(files, backend)
         working = sum(number for kind, number in nodes.items() if kind not in VIEWS)

@@ -32,9 +32,9 @@ __all__ = [
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> "Model":
     """Load a pack, Hub id or folder. `options` become the defaults of every generation."""
     from mtplx.model import LoadConfig, Model
-    from mtplx.settings import schema as settings
+    from mtplx.settings import schema, sources
 
-    return Model(LoadConfig(settings.parse({"model": model, **options})))
+    return Model(LoadConfig(sources.parse(schema.ModelSettings, {"model": model, **options})))
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
@@ -16,6 +17,7 @@ from mtplx.engine.caching.budget import plan_budget
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.drafting.policy import DraftPolicy
+from mtplx.engine.grammar import translate
 from mtplx.engine.round.engine import Engine
 from mtplx.kernels import select_backend
 from mtplx.kernels.stock import StockBackend
@@ -24,16 +26,33 @@ from mtplx.models import loader
 from mtplx.models.files import hub
 from mtplx.models.files.packs import default_pack, find_pack
 from mtplx.models.target import Target
-from mtplx.options import resolve
 from mtplx.paths import cache_folder, config_file
-from mtplx.settings import schema as settings
-from mtplx.settings.config_file import Setup, read_config
+from mtplx.settings import sources
+from mtplx.settings.config_file import read_config
+from mtplx.settings.precedence import merge
+from mtplx.settings.profiles import Profile, Setup
+from mtplx.settings.resolve import ModelDefaults, check_drafters, resolve
+from mtplx.settings.schema import GenerationSettings, ModelSettings
 from mtplx.stats import Piece, Result
-from mtplx.types import ClusterError, Message, ModelError, OptionError, Options
+from mtplx.types import (
+    DFLASH,
+    MTP,
+    NGRAM,
+    SIMPLE,
+    ClusterError,
+    ConfigError,
+    Message,
+    ModelError,
+    OptionError,
+    Options,
+    Sampling,
+)
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message] | Sequence[int]
+
+DRAFTER_NAMES = (MTP, NGRAM, SIMPLE, DFLASH)
 
 
 class LoadConfig:
@@ -41,7 +60,7 @@ class LoadConfig:
 
     def __init__(
         self,
-        given: settings.Values,
+        given: ModelSettings,
         must_fit: bool = True,
         download: bool = True,
         communicator: Communicator | None = None,
@@ -55,12 +74,11 @@ class LoadConfig:
                 machines[0], usable_memory=usable, rank=communicator.rank, ranks=communicator.size
             )
             self.cluster = "; ".join([communicator.transport, *map(str, machines)])
-        stored = settings.override(self.config.values, settings.from_variables())
-        self.values = values = settings.override(stored, given)
-        pack = find_pack(values["model"]) if "model" in values else default_pack(self.machine)
+        self.settings = settings = self._merge_sources(given)
+        pack = find_pack(settings.model) if settings.model else default_pack(self.machine)
         if not download and not hub.find_local(pack.trunk(self.machine)):
             raise ModelError(f"{pack.name} is not on this machine. `mtplx pull` downloads it.")
-        if "model" not in values and self.machine.metal:
+        if not settings.model and self.machine.metal:
             size = pack.file.download_gb
             log.info(
                 "Using %s, the best fit for %s (a %s GB download)", pack.name, self.machine, size
@@ -68,20 +86,54 @@ class LoadConfig:
         self.files = loader.locate(
             pack,
             self.machine,
-            values.get("head"),
-            values.get("quantize"),
-            values.get("trust_remote_code", False),
+            settings.head,
+            settings.quantize,
+            settings.trust_remote_code,
             must_fit,
         )
         longest = self.files.context_window
-        if values.get("context_window", longest) > longest:
+        if settings.context_window and settings.context_window > longest:
             raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
-        self.kv_bits = int(values.get("kv_bits", 0)) or None
+        self.kv_bits = settings.kv_bits
+
+    def _merge_sources(self, given: ModelSettings) -> ModelSettings:
+        """`given` over the variables over the config file, with the drafters' names checked."""
+        variables = sources.from_variables(ModelSettings)
+        try:
+            check_drafters(self.config.settings, DRAFTER_NAMES)
+        except OptionError as error:
+            raise ConfigError(str(error)) from None
+        check_drafters(variables, DRAFTER_NAMES)
+        check_drafters(given, DRAFTER_NAMES)
+        return merge(ModelSettings, self.config.settings, variables, given)
+
+    @cached_property
+    def defaults(self) -> ModelDefaults:
+        files = self.files
+        return ModelDefaults(
+            name=files.pack.name,
+            sampling=Sampling(**files.sampling),
+            head_kind=files.head_kind,
+            why_no_head="" if files.head_kind else files.no_head(),
+            depth_default=files.depth_default,
+            depth_max=files.depth_max,
+            draft_temperature=files.pack.file.draft_temperature,
+        )
+
+    def options(self, request: GenerationSettings, profile: Profile | None) -> Options:
+        """One generation's options: the request's settings over those of the model."""
+        check_drafters(request, DRAFTER_NAMES)
+        settings = merge(GenerationSettings, self.settings, request)
+        options = resolve(settings, self.defaults, profile)
+        for grammar in (options.grammar, settings.draft_grammar):
+            if grammar:
+                translate(grammar)  # raises if it is not valid
+        return options
 
     def load(self) -> loader.LoadedModel:
         """The weights; in a cluster, this rank's share."""
         backend, communicator = select_backend(), self.communicator
-        if self.values.get("wire_memory") and self.machine.metal:
+        if self.settings.wire_memory and self.machine.metal:
             mx.set_wired_limit(self.machine.usable_memory)
         if not communicator:
             return loader.load(self.files, backend, self.kv_bits)
@@ -108,22 +160,15 @@ class Model:
     """Made by `mtplx.load`. Keyword arguments are the command line's options, with underscores."""
 
     def __init__(self, load_config: LoadConfig) -> None:
-        self.load_config, self.values, self.files = (
-            load_config,
-            load_config.values,
-            load_config.files,
-        )
+        self.load_config, self.files = load_config, load_config.files
+        self.settings, self.defaults = load_config.settings, load_config.defaults
         self.name = load_config.files.pack.name
-        resolve(
-            load_config.values, load_config.files, None
-        )  # refuses bad settings before the slow part
+        load_config.options(GenerationSettings(), None)  # refuses bad settings before the slow part
         self.loaded = load_config.load()
         backend, kv_bits = self.loaded.backend, load_config.kv_bits
-        self.budget = plan_budget(
-            self.loaded, load_config.machine, load_config.values.get("memory_budget")
-        )
+        self.budget = plan_budget(self.loaded, load_config.machine, self.settings.memory_budget)
         self.context_window = self.budget.context_window(
-            load_config.files.context_window, load_config.values.get("context_window")
+            load_config.files.context_window, self.settings.context_window
         )
         self.setup = Setup(
             model=self.name,
@@ -139,7 +184,7 @@ class Model:
         )
         self.profile = load_config.config.profile_for(self.setup)
         slower = self.profile.slower_kernels if self.profile else None
-        backend.choose_kernels(slower, load_config.values.get("spec_pin"))
+        backend.choose_kernels(slower, self.settings.spec_pin)
         self.engine = self.new_engine()
         if self.loaded.target.new_cache().resumable:
             self.engine.prefixes = PrefixCache(self.budget, self.loaded.tokenizer)
@@ -200,11 +245,14 @@ class Model:
             if changed
             else " is not tuned here"
         )
-        return f"{self.name}{state}; using depth {speculation.depth}. Run `mtplx tune`."
+        depth = "depths up to" if speculation.steering == "live" else "depth"
+        return f"{self.name}{state}; using {depth} {speculation.depth}. Run `mtplx tune`."
 
     def options(self, **overrides: Any) -> Options:
-        given = settings.parse(overrides, settings.GENERATION)
-        return resolve(settings.override(self.values, given), self.files, self.profile)
+        return self.options_for(sources.parse(GenerationSettings, overrides))
+
+    def options_for(self, request: GenerationSettings) -> Options:
+        return self.load_config.options(request, self.profile)
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text is a user's message unless `raw`; a list holds messages or token ids."""

@@ -10,7 +10,16 @@ GREEDY_FENCE = 8192
 
 # Where drafts come from, by llama.cpp's names where it has them.
 MTP, SIMPLE, DFLASH, NGRAM, FORCED = "draft-mtp", "draft-simple", "draft-dflash", "ngram", "grammar"
+# The drafters that have weights of their own, and what each needs. All others draft by lookup.
+MODEL_DRAFTERS = {
+    MTP: "an MTP head",
+    SIMPLE: "a small model with the same vocabulary",
+    DFLASH: "a DFlash drafter",
+}
 
+# How the head's depth is chosen in each round. "fixed" always drafts to `depth`. "guarded" does so
+# too, but pauses while drafting is slower than plain decoding. "live" decides token by token.
+Steering = Literal["fixed", "guarded", "live"]
 FinishReason = Literal["stop", "length"]
 Message = dict[str, Any]
 
@@ -84,14 +93,14 @@ class Speculation:
 
     mode: str = "ar"
     sources: tuple[str, ...] = ()
-    depth: int = 0  # most drafts from the head or drafting model
-    max_adaptive_depth: int = 0  # the same, when steered live
-    lookup_depth: int = 0  # most drafts from the context or a grammar
+    # The most draft tokens that the head or draft model may propose in a round. In `auto`, the
+    # most that the adaptive policy may choose.
+    depth: int = 0
+    lookup_depth: int = 0  # the most draft tokens from the context or a grammar
     n_min: int = 0
     p_min: float = 0.0
     sampling: str = "coupled"
-    # "guarded" is the fixed depth while it pays; "live" decides draft by draft.
-    steering: Literal["fixed", "guarded", "live"] = "fixed"
+    steering: Steering = "fixed"
     draft_temperature: float = 1.0  # as a share of the target's
     draft_vocab: int = 0  # how many of the low token ids a head drafts from; 0 is all
     greedy_fence: int = GREEDY_FENCE  # 0 lifts it

@@ -254,9 +254,9 @@ def test_a_kill_while_the_config_is_written_leaves_the_old_one(config, moment):
     shutil.copy(Path(__file__).parent / "frozen/config.toml", config)
     before = read_config(config)
     script = (
-        "import os, sys, pathlib, dataclasses, mtplx.settings.config_file as c; path = pathlib.Path(sys.argv[1]);"
+        "import os, sys, pathlib, mtplx.settings.config_file as c; path = pathlib.Path(sys.argv[1]);"
         "os.__dict__.update(dict.fromkeys(sys.argv[2:], lambda *_: os.kill(os.getpid(), 9)));"
-        "c.store_profile(path, dataclasses.replace(c.read_config(path).profiles[0], depth=7))"
+        "c.store_profile(path, c.read_config(path).profiles[0].model_copy(update={'depth': 7}))"
     )
     assert subprocess.run([sys.executable, "-c", script, config, moment]).returncode == -9
     assert read_config(config) == before

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mtplx.bench.workloads import BY_KIND, NEW_TEXT
 from mtplx.model import Model
-from mtplx.options import check_depth
+from mtplx.settings.resolve import check_depth
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, setting_row
@@ -40,10 +40,9 @@ class Bench:
 
     def options(self, **overrides: Any) -> Options:
         """One seed, so that every side writes the same text."""
-        defaults = {"max_tokens": REPLY_TOKENS, "seed": 0}
-        return self.model.options(
-            **{k: self.model.values.get(k, v) for k, v in defaults.items()} | overrides
-        )
+        settings = self.model.settings
+        defaults = {"max_tokens": settings.max_tokens or REPLY_TOKENS, "seed": settings.seed or 0}
+        return self.model.options(**defaults | overrides)
 
     def drafting(self, **overrides: Any) -> Speculation:
         return self.model.options(**overrides).speculation
@@ -56,10 +55,10 @@ class Bench:
         )
 
     def swept_depths(self) -> list[int]:
-        files, experimental = self.model.files, self.model.values.get("experimental", False)
+        files, experimental = self.model.files, self.model.settings.experimental
         self.drafting(generation_mode="mtp")  # says why, if there is no head
         depths = sorted(set(self.depths or range(files.depth_max + 1)) - {0})
-        check_depth(max(depths, default=0), files, experimental)
+        check_depth(max(depths, default=0), self.model.defaults, experimental)
         return depths
 
     def mixed(self) -> Sequence[Prompt]:

@@ -19,8 +19,8 @@ CONTEXTS = (128, 1024, 4096)
 
 
 def depth_sweep(bench: Bench) -> list[Row]:
-    sampling = bench.model.values.get("spec_draft_sampling", "coupled")
-    p_min = bench.model.values.get("spec_draft_p_min", 0.0)
+    sampling = bench.model.settings.spec_draft_sampling or "coupled"
+    p_min = bench.model.settings.spec_draft_p_min or 0.0
     settings = [fixed(bench.model, depth, p_min, sampling) for depth in bench.swept_depths()]
     run = bench.run(settings, bench.mixed())
     return [run.row(setting) for setting in (PLAIN, *settings)]
@@ -61,7 +61,7 @@ def p_min_sweep(bench: Bench) -> list[Row]:
 def sampling_sweep(bench: Bench) -> list[Row]:
     head, rows = replace(bench.head_at_depth(), greedy_fence=0), []
     settings = [replace(head, sampling=how) for how in ("greedy", "coupled", "probabilistic")]
-    chosen = bench.model.values.get("temperature")
+    chosen = bench.model.settings.temperature
     for kind, prompts in bench.workloads("code", "prose"):
         for temperature in TEMPERATURES if chosen is None else [chosen]:
             run = bench.run(settings, prompts, bench.options(temperature=temperature))

@@ -14,7 +14,6 @@ import numpy as np
 
 from mtplx.kernels.interface import release_thread, to_numpy
 from mtplx.settings import parsers as v
-from mtplx.settings import schema as settings
 from mtplx.types import ClusterError
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ FIRST_BYTES = 512  # of a message; most fit, and need only one exchange
 class Communicator:
     def __init__(self) -> None:
         stated = os.environ.get("MTPLX_CLUSTER_TIMEOUT", "").strip() or DEFAULT_TIMEOUT
-        self._timeout = settings.parse_one("MTPLX_CLUSTER_TIMEOUT", v.number(1), stated)
+        self._timeout = v.parse_one("MTPLX_CLUSTER_TIMEOUT", v.number(1), stated)
         try:
             self.group = mx.distributed.init(strict=True)
         except (RuntimeError, ValueError) as error:

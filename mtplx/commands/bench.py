@@ -6,10 +6,9 @@ import click
 
 from mtplx.commands import output, shared
 from mtplx.settings import parsers as v
-from mtplx.settings import schema as settings
 
 
-@click.command()
+@shared.command(*shared.MODEL_SETTINGS)
 @click.option(
     "--harness",
     default="depth-sweep",
@@ -39,7 +38,6 @@ from mtplx.settings import schema as settings
     "--plot", type=shared.PATH, metavar="FILE", help="Also draw them: .png, .svg or .pdf."
 )
 @shared.json_flag
-@shared.flags(settings.SETTINGS)
 @shared.on_rank_zero
 def bench(
     harness: str,
@@ -59,7 +57,7 @@ def bench(
     from mtplx.bench.harnesses import HARNESSES
     from mtplx.tuning.prompts import read_prompts
 
-    harness = settings.parse_one("--harness", v.choice(*HARNESSES), harness)
+    harness = v.parse_one("--harness", v.choice(*HARNESSES), harness)
     export.check_outputs(csv_path, plot)
     own_prompts = read_prompts(prompts) if prompts else ()
     model, chosen = shared.load(given, advise=False), HARNESSES[harness]

@@ -6,13 +6,11 @@ import click
 
 from mtplx.commands import shared
 from mtplx.commands.run import answer
-from mtplx.settings import schema as settings
 from mtplx.types import ContextError, Message
 
 
-@click.command()
+@shared.command(*shared.MODEL_SETTINGS)
 @click.option("--system", metavar="TEXT", help="A system prompt.")
-@shared.flags(settings.SETTINGS)
 @shared.on_rank_zero
 def chat(system: str | None, **given: Any) -> None:
     """Talk in the terminal. /clear starts again, Ctrl-C stops a reply, /exit or Ctrl-D leaves."""

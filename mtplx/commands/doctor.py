@@ -5,14 +5,12 @@ from typing import Any
 import click
 
 from mtplx.commands import output, shared
-from mtplx.settings import schema as settings
 from mtplx.types import ConfigError, ModelError
 
 
-@click.command()
+@shared.command("load", "depth", "experimental")
 @click.option("--kernels", is_flag=True, help="Also check each kernel, and bit-identity.")
 @shared.json_flag
-@shared.flags(settings.LOADING, shared.only("depth", "experimental"))
 @shared.on_rank_zero
 def doctor(kernels: bool, as_json: bool, **given: Any) -> None:
     """Check that speculation is healthy here, and say why if it is not."""

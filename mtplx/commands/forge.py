@@ -8,7 +8,7 @@ from mtplx.commands import output, shared
 from mtplx.settings import parsers as v
 
 
-@click.command()
+@shared.command("model", "quantize", "memory_budget", "trust_remote_code")
 @click.option(
     "--out", required=True, type=shared.PATH, metavar="DIR", help="The new pack's folder."
 )
@@ -23,7 +23,6 @@ from mtplx.settings import parsers as v
 @click.option("--force", is_flag=True, help="Replace a pack that is already there.")
 @click.option("--keep-work", is_flag=True, help="Keep the answers and the checkpoint.")
 @shared.json_flag
-@shared.flags(shared.only("model", "quantize", "memory_budget", "trust_remote_code"))
 def forge(
     out: Path,
     minutes: float,

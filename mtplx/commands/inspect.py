@@ -5,10 +5,9 @@ import click
 from mtplx.commands import output, shared
 
 
-@click.command()
+@shared.command("model", "head", "quantize", "trust_remote_code")
 @click.argument("name", required=False, shell_complete=shared.completer("NAME"))
 @shared.json_flag
-@shared.flags(shared.only("model", "head", "quantize", "trust_remote_code"))
 def inspect(name: str | None, as_json: bool, **given: Any) -> None:
     """Explain a checkpoint and its head, and say what is wrong with them."""
     from mtplx.models import inspection

@@ -5,11 +5,10 @@ import click
 from mtplx.commands import output, shared
 
 
-@click.command()
+@shared.command("model", "head", "quantize", "trust_remote_code")
 @click.argument("name", required=False, shell_complete=shared.completer("NAME"))
 @click.option("--force", is_flag=True, help="Download it although it will not fit in memory.")
 @shared.json_flag
-@shared.flags(shared.only("model", "head", "quantize", "trust_remote_code"))
 def pull(name: str | None, force: bool, as_json: bool, **given: Any) -> None:
     """Download a model and its head. Run it again to resume."""
     files = shared.load_config({**given, "model": name or given["model"]}, must_fit=not force).files

@@ -7,7 +7,6 @@ from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.commands.output import print_json, printable
 from mtplx.files import read_stream
-from mtplx.settings import schema as settings
 from mtplx.stats import Result
 from mtplx.types import OptionError
 
@@ -25,11 +24,10 @@ def answer(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = Tru
     return piece.result
 
 
-@click.command()
+@shared.command(*shared.MODEL_SETTINGS)
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Skip the chat template.")
 @shared.json_flag
-@shared.flags(settings.SETTINGS)
 @shared.on_rank_zero
 def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
     """Stream one answer to PROMPT, or to standard input."""

@@ -1,23 +1,23 @@
-"""The flags that commands share, made from the table of settings."""
+"""What commands share: flags generated from the settings schema, and loading the model."""
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import CompletionItem
 
 from mtplx import cluster
 from mtplx.paths import PACKS
-from mtplx.settings import parsers as v
-from mtplx.settings import schema as settings
+from mtplx.settings import parsers
 
 if TYPE_CHECKING:
     from mtplx.model import LoadConfig, Model
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+# The sections of the schema that apply to any command that generates text.
+MODEL_SETTINGS = ("load", "drafting", "sampling", "reply")
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 # The shell completes it; the command says what is wrong with it.
@@ -40,45 +40,75 @@ def completer(metavar: str) -> Callable[..., list[CompletionItem]]:
     return complete
 
 
-def flags(*groups: Mapping[str, settings.Setting]) -> Callable[[Command], Command]:
-    """Adds the settings as options. They reach the command unparsed, and None where not given."""
+class SettingsCommand(click.Command):
+    """A command that also has a flag for each of `settings`, which names sections or settings.
 
-    def decorate(command: Command) -> Command:
-        for name, setting in reversed([item for group in groups for item in group.items()]):
-            flag = settings.flag(name)
-            words = setting.help + (f" [${setting.variable}]" if setting.variable else "")
-            if setting.metavar:
-                names = [flag, *filter(None, [setting.alias]), name]
-                option = click.option(
-                    *names,
-                    metavar=setting.metavar,
-                    multiple=setting.repeats,
-                    help=words,
-                    shell_complete=completer(setting.metavar),
-                )
-            else:
-                option = click.option(f"{flag}/--no-{flag[2:]}", name, default=None, help=words)
-            command = option(command)
-        return command
+    The flags are made on first use, so that `mtplx --help` does not wait for pydantic. Their
+    values reach the command unparsed, and are None where the flag was not given.
+    """
 
-    return decorate
+    _params: list[click.Parameter]
 
+    def __init__(self, *arguments: Any, settings: Sequence[str], **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._settings = settings
 
-def only(*names: str) -> dict[str, settings.Setting]:
-    return {name: settings.SETTINGS[name] for name in names}
+    @property
+    def params(self) -> list[click.Parameter]:
+        if self._settings:
+            self._params = [*self._params, *_flags(self._settings)]
+            self._settings = ()
+        return self._params
+
+    @params.setter
+    def params(self, params: list[click.Parameter]) -> None:
+        self._params = params
 
 
-def parsed_by(parse: v.Parser) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def command(*settings: str) -> Callable[[Callable[..., None]], SettingsCommand]:
+    """Like `click.command`, with flags for these sections of the schema or single settings."""
+    return click.command(cls=SettingsCommand, settings=settings)
+
+
+def _flags(wanted: Sequence[str]) -> Iterator[click.Option]:
+    from mtplx.settings.schema import SECTIONS
+
+    for entry in wanted:
+        names = list(SECTIONS[entry].model_fields) if entry in SECTIONS else [entry]
+        yield from map(_flag, names)
+
+
+def _flag(name: str) -> click.Option:
+    from mtplx.settings.schema import SETTINGS
+    from mtplx.settings.sources import flag
+
+    setting = SETTINGS[name]
+    words = f"{setting.help} [${setting.variable}]" if setting.variable else setting.help
+    if not setting.metavar:
+        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+        return click.Option([f"{flag(name)}/{flag(opposite)}", name], default=None, help=words)
+    return click.Option(
+        [flag(name), *map(flag, setting.aliases), name],
+        metavar=setting.metavar,
+        multiple=setting.repeats,
+        help=words,
+        shell_complete=completer(setting.metavar),
+    )
+
+
+def parsed_by(parse: parsers.Parser) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A click callback, for options that belong to one command."""
-
-    return lambda context, parameter, value: settings.parse_one(parameter.opts[0], parse, value)
+    return lambda context, parameter, value: parsers.parse_one(parameter.opts[0], parse, value)
 
 
 def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":
-    values = settings.parse(given, label=settings.flag)
+    from mtplx.settings.schema import ModelSettings
+    from mtplx.settings.sources import from_flags
+
+    settings = from_flags(ModelSettings, given)  # first, so that a mistake does not wait for MLX
     from mtplx.model import LoadConfig
 
-    return LoadConfig(values, **how)
+    return LoadConfig(settings, **how)
 
 
 def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
@@ -89,8 +119,9 @@ def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
         communicator = cluster.join()
         if communicator and communicator.rank:
             from mtplx.cluster.tensor_parallel import follow
+            from mtplx.settings.schema import LoadSettings
 
-            given = {name: arguments.get(name) for name in settings.LOADING}
+            given = {name: arguments.get(name) for name in LoadSettings.model_fields}
             return follow(load_config(given, communicator=communicator).load().target, communicator)
         try:
             command(**arguments)

@@ -6,13 +6,12 @@ import click
 from mtplx.commands import output, shared
 from mtplx.paths import config_file
 from mtplx.settings import parsers as v
-from mtplx.settings import schema as settings
 from mtplx.types import MAX_DEPTH, OptionError
 
 COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "tokens_per_forward")
 
 
-@click.command()
+@shared.command("load", "experimental", "spec_draft_sampling", "sampling")
 @click.option(
     "--depths",
     metavar="1,2,3",
@@ -30,9 +29,6 @@ COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "toke
 @click.option("--retune", is_flag=True, help="Measure again although a result is stored.")
 @click.option("--no-save", is_flag=True, help="Measure, and store nothing.")
 @shared.json_flag
-@shared.flags(
-    settings.LOADING, shared.only("experimental", "spec_draft_sampling"), settings.SAMPLING
-)
 @shared.on_rank_zero
 def tune(
     depths: tuple[int, ...] | None,
@@ -44,14 +40,14 @@ def tune(
     **given: Any,
 ) -> None:
     """Find the fastest draft depth for this machine, and store it."""
-    from mtplx.options import check_depth
     from mtplx.settings.config_file import check_writable, store_profile
+    from mtplx.settings.resolve import check_depth
     from mtplx.tuning.prompts import TUNING_PROMPTS, read_prompts
     from mtplx.tuning.tuner import Tuner
 
     texts = read_prompts(prompts) if prompts else TUNING_PROMPTS
     model = shared.load(given, advise=False)
-    files, experimental = model.files, model.values.get("experimental", False)
+    files, experimental = model.files, model.settings.experimental
     if not files.head_kind:
         raise OptionError(f"There is nothing to tune: {files.no_head()}")
     tried = depths or range(
@@ -59,7 +55,7 @@ def tune(
     )
     if not any(tried):
         raise OptionError("There is nothing to tune: no depth above 0 is allowed or was asked for.")
-    check_depth(max(tried), files, experimental)
+    check_depth(max(tried), model.defaults, experimental)
     asked_for_more = retune or no_save or depths or prompts or experimental
     if (profile := model.profile) and profile.candidates and not asked_for_more:
         click.echo(f"Tuned on {profile.tuned_at}. --retune measures again.", err=True)

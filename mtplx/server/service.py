@@ -15,7 +15,7 @@ from mtplx.server.conversation import Conversation, Rendered, render
 from mtplx.server.guards import Refusal
 from mtplx.server.metrics import Metrics
 from mtplx.server.protocol import SPECULATIVE_KEYS, Failure, ProtocolHandler
-from mtplx.settings import schema as settings
+from mtplx.settings.sources import from_request
 from mtplx.stats import Piece
 from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
 
@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 _WIRE_NAMES = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
+
+
+def _wire_name(setting: str) -> str:
+    return _WIRE_NAMES.get(setting, setting)
 
 
 def failure_of(error: Exception) -> Failure:
@@ -71,15 +75,13 @@ class Service:
 
     def prepare(self, handler: ProtocolHandler) -> Prepared:
         """Everything that can refuse a request. It runs off the event loop."""
-        given = settings.parse(
-            handler.overrides, settings.GENERATION, lambda n: _WIRE_NAMES.get(n, n)
-        )
+        given = from_request(handler.overrides, _wire_name)
         tokens, rendered = self.encode(handler)
         handler.prompt_tokens = len(tokens)
         if rendered.forced:
-            given.pop("grammar", None)
-            given["json_schema"] = rendered.grammar
-        sequence = self.model.engine.start(tokens, self.model.options(**given))
+            forced = {"grammar": None, "json_schema": rendered.grammar}
+            given = from_request(handler.overrides | forced, _wire_name)
+        sequence = self.model.engine.start(tokens, self.model.options_for(given))
         if not isinstance(chat := handler.prompt, Conversation):
             return Prepared(sequence, None, "")
         schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}

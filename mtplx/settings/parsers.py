@@ -4,16 +4,23 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from mtplx.files import read_text, suggestion
-from mtplx.types import DFLASH, MTP, NGRAM, SIMPLE, Grammar
+from mtplx.files import suggestion
+from mtplx.types import NGRAM, Grammar, OptionError
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 1024
-SPEC_TYPES = ("none", MTP, NGRAM, SIMPLE, DFLASH)
 
 Parser = Callable[[Any], Any]  # raises ValueError with words that follow the setting's name
+
+
+def parse_one(label: str, parser: Parser, value: Any) -> Any:
+    """Parse a value that is not in the schema. `label` names it in the message."""
+    try:
+        return None if value is None else parser(value)
+    except ValueError as error:
+        raise OptionError(f"{label} {error}") from None
 
 
 def _refuse(wanted: str, value: object, advice: str = "") -> ValueError:
@@ -81,9 +88,31 @@ def several(each: Parser) -> Parser:
     return parse
 
 
-def spec_type(value: Any) -> str:
+def names(value: Any) -> tuple[str, ...]:
+    """A list of names, or text with commas. It may be empty."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise _refuse("a name or a list of names", value)
+    stripped = (name.strip() for item in items for name in item.split(","))
+    return tuple(name for name in stripped if name)
+
+
+def host_names(value: Any) -> tuple[str, ...]:
+    return tuple(name.lower() for name in names(value))
+
+
+def origins(value: Any) -> tuple[str, ...]:
+    """Origins as browsers send them: in lower case, and without a slash at the end."""
+    return tuple(name.lower().rstrip("/") for name in names(value))
+
+
+def drafter_name(value: Any) -> str:
+    """Normalise the spelling only. llama.cpp has several `ngram-*` drafters, and we have one."""
     name = str(value).strip().lower()
-    return str(choice(*SPEC_TYPES)(NGRAM if name.startswith("ngram-") else name))
+    return NGRAM if name.startswith("ngram-") else name
+
+
+draft_sampling = choice("coupled", "greedy", "probabilistic")
 
 
 def stop_strings(value: Any) -> tuple[str, ...]:
@@ -108,15 +137,14 @@ def logit_bias(value: Any) -> dict[int, float]:
         raise _refuse("token ids with biases from -100 to 100 (TOKEN=BIAS)", value) from None
 
 
-def grammar(kind: Literal["gbnf", "json_schema"]) -> Parser:
-    """A file's path, or a Grammar; for a schema, a dict as well."""
+def grammar(value: Any) -> Grammar:
+    """This never opens a file. `sources.parse` has read any path that the user gave."""
+    if isinstance(value, Grammar):
+        return value
+    raise _refuse("a grammar, or the path of a file with one", value)
 
-    def parse(value: Any) -> Grammar:
-        if isinstance(value, Grammar):
-            return value
-        if kind == "json_schema" and isinstance(value, dict):
-            return Grammar(kind, json.dumps(value), "The schema")
-        path = Path(text(value)).expanduser()
-        return Grammar(kind, read_text(path), str(path))
 
-    return parse
+def json_schema(value: Any) -> Grammar:
+    if isinstance(value, dict):
+        return Grammar("json_schema", json.dumps(value), "The schema")
+    return grammar(value)

@@ -1,151 +1,226 @@
-"""Every setting, in one table for flags, variables, the config file, requests and Python."""
+"""Every setting, declared once for flags, variables, the config file, requests and Python.
 
-import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+A default of None means that the tuned profile, the model or the machine decides.
+"""
 
-from mtplx.files import place_of, suggestion
-from mtplx.settings import parsers as v
-from mtplx.types import MAX_DEPTH, MAX_DRAFTS, ConfigError, OptionError
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
 
-Values = dict[str, Any]  # parsed, by setting name; what is unset is absent
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, SecretStr
+
+from mtplx.settings import parsers
+from mtplx.settings.parsers import also, choice, integer, number, switch, text
+from mtplx.types import GREEDY_FENCE, MAX_DEPTH, MAX_DRAFTS, Grammar
 
 
-class Setting(NamedTuple):
-    parse: v.Parser
-    metavar: str  # empty for a switch
+@dataclass(frozen=True)
+class Setting:
+    """How a field is spelt, explained and parsed. Command-line flags are generated from this."""
+
     help: str
+    metavar: str = ""  # empty for a switch
+    parse: parsers.Parser = switch
+    _: KW_ONLY
     variable: str | None = None
-    alias: str | None = None  # a second flag
-    repeats: bool = False
+    aliases: tuple[str, ...] = ()
+    repeats: bool = False  # the flag may be given several times
+    file: Literal["gbnf", "json_schema"] | None = None  # what a path given for it holds
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return BeforeValidator(self.parse).__get_pydantic_core_schema__(source, handler)
 
 
-_SHARE = v.number(0, 1)
-_PENALTY = v.number(-2, 2)
+class BaseSettings(BaseModel):
+    """Settings that remember which of them the user gave, and how the user spelt them."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True
+    )
+    _labels: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, without those that only have their default."""
+        values = {name: getattr(self, name) for name in self.model_fields_set}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def label(self, name: str) -> str:
+        """What to call a setting in a message: its flag, its variable, or its file and line."""
+        return self._labels.get(name, name)
+
+
+def _secret(value: Any) -> SecretStr:
+    """Unlike the other parsers, this one never repeats the value in its messages."""
+    if isinstance(value, SecretStr):
+        value = value.get_secret_value()
+    if not isinstance(value, str):
+        raise ValueError("must be text. Put it in quotes.")
+    if not value.strip():
+        raise ValueError("is empty. Give a key, or leave the option out.")
+    return SecretStr(value.strip())
+
 
 # fmt: off
-LOADING = {
-    "model": Setting(v.text, "NAME", "Pack, Hub id or folder.", "MTPLX_MODEL"),
-    "head": Setting(v.text, "NAME", "A head or drafting model kept apart: Hub id or folder."),
-    "quantize": Setting(v.choice("8", "4", "none"), "8|4|none", "For weights not quantized yet."),
-    "kv_bits": Setting(v.choice("8", "4"), "8|4", "Quantize the cache of full-attention layers."),
-    "context_window": Setting(v.integer(2), "TOKENS", "Most tokens of prompt and reply together."),
-    "memory_budget": Setting(v.number(0.01), "GB", "Most memory for weights and all caches."),
-    "spec_pin": Setting(v.switch, "",
-        "On Metal, a matmul whose rows do not depend on the row count (on).", "SPEC_PIN"),
-    "wire_memory": Setting(v.switch, "", "On a Mac, keep the model from being paged out."),
-    "trust_remote_code": Setting(v.switch, "", "Run Python code from the model's repository."),
-}
-DRAFTING = {
-    "generation_mode": Setting(v.choice("ar", "mtp", "auto"), "ar|mtp|auto",
-        "No drafts; the head at the tuned depth; or every drafter, steered live (the default)."),
-    "depth": Setting(v.also("-1", None, v.integer(0)), "N",
-        "Drafts a round, in place of the tuned depth. 0 is plain decoding.", "DRAFT"),
-    "experimental": Setting(v.switch, "", f"Allow depths above the pack's cap, up to {MAX_DEPTH}."),
-    "spec_type": Setting(v.several(v.spec_type), "LIST",
-        f"Drafters: {', '.join(v.SPEC_TYPES)}.", "LLAMA_ARG_SPEC_TYPE"),
-    "speculative_ngram": Setting(v.switch, "", "Also draft from the context."),
-    "spec_draft_n_max": Setting(v.integer(0, MAX_DRAFTS), "N",
-        "Most drafts a round; not held to the pack's cap.", "LLAMA_ARG_SPEC_DRAFT_N_MAX",
-        "--draft-max"),
-    "spec_draft_n_min": Setting(v.integer(0, MAX_DRAFTS), "N",
-        "Discard a draft shorter than this.", "LLAMA_ARG_SPEC_DRAFT_N_MIN"),
-    "spec_draft_p_min": Setting(_SHARE, "P",
-        "Stop drafting below this confidence.", "LLAMA_ARG_SPEC_DRAFT_P_MIN"),
-    "spec_draft_sampling": Setting(v.choice("coupled", "greedy", "probabilistic"),
-        "coupled|greedy|probabilistic", "How drafts are drawn and verified.",
-        "LLAMA_ARG_SPEC_DRAFT_SAMPLING"),
-    "greedy_max_context": Setting(v.also("off", 0, v.integer(0)), "TOKENS",
-        "Past this prompt length, greedy drafts become coupled.", "MTPLX_GREEDY_TRIO_MAX_CONTEXT"),
-    "draft_vocab": Setting(v.also("off", 0, v.integer(0)), "N|off",
-        "Draft from the first N tokens, the special ones and the context's."),
-    "draft_grammar": Setting(v.grammar("gbnf"), "FILE", "GBNF for drafts only.", "GRAMMAR"),
-}
-SAMPLING = {
-    "max_tokens": Setting(v.integer(1), "N", "Most tokens in a reply."),
-    "temperature": Setting(v.number(0, 100), "T", "0 is greedy."),
-    "top_p": Setting(_SHARE, "P", "Sample from the likeliest tokens that add up to this."),
-    "top_k": Setting(v.also("-1", 0, v.integer(0, 2**31 - 1)), "K", "Sample from this many."),
-    "min_p": Setting(_SHARE, "P", "Drop tokens below this share of the best one's probability."),
-    "seed": Setting(v.integer(-(2**63), 2**64 - 1), "N", "The same seed gives the same text."),
-}
-STEERING = {
-    "stop": Setting(v.stop_strings, "TEXT", "End the reply here. May be repeated.", repeats=True),
-    "ignore_eos": Setting(v.switch, "", "Go on past the end token."),
-    "repetition_penalty": Setting(v.number(0.01, 10), "X", "For the last 64 tokens; 1 is none."),
-    "presence_penalty": Setting(_PENALTY, "X", "Taken from tokens that the reply has used."),
-    "frequency_penalty": Setting(_PENALTY, "X", "The same, once for each use."),
-    "logit_bias": Setting(v.logit_bias, "TOKEN=BIAS", "May be repeated.", repeats=True),
-    "logprobs": Setting(v.integer(0, 20), "N", "Report log probabilities, with N alternatives."),
-    "reasoning_budget": Setting(v.integer(-1), "TOKENS",
-        "Most thinking tokens; -1 is unlimited.", "LLAMA_ARG_THINK_BUDGET"),
-    "cache_prompt": Setting(v.switch, "", "Reuse what earlier prompts share with this one."),
-    "grammar": Setting(v.grammar("gbnf"), "FILE", "Constrain the output with GBNF."),
-    "json_schema": Setting(v.grammar("json_schema"), "FILE", "Constrain the output to a schema."),
-}
+class LoadSettings(BaseSettings):
+    """Which model to load, and how."""
+
+    model: Annotated[str | None, Setting(
+        "Pack, Hub id or folder.", "NAME", text, variable="MTPLX_MODEL")] = None
+    head: Annotated[str | None, Setting(
+        "A separate MTP head or draft model: Hub id or folder.", "NAME", text)] = None
+    quantize: Annotated[Literal["8", "4", "none"] | None, Setting(
+        "Bits for weights that are not quantized yet.", "8|4|none",
+        choice("8", "4", "none"))] = None
+    kv_bits: Annotated[int | None, Setting(
+        "Quantize the KV cache of full-attention layers.", "8|4", choice("8", "4"))] = None
+    context_window: Annotated[int | None, Setting(
+        "Most tokens of prompt and reply together.", "TOKENS", integer(2))] = None
+    memory_budget: Annotated[float | None, Setting(
+        "Most memory for weights and all caches.", "GB", number(0.01))] = None
+    spec_pin: Annotated[bool | None, Setting(
+        "On Metal, always use our matmul, which rounds alike for any number of rows. Off by "
+        "default: it is then used only where tuning found it faster.", variable="SPEC_PIN")] = None
+    wire_memory: Annotated[bool, Setting(
+        "On a Mac, keep the model from being paged out.")] = False
+    trust_remote_code: Annotated[bool, Setting(
+        "Run Python code from the model's repository.")] = False
+
+
+class DraftingSettings(BaseSettings):
+    """Where draft tokens come from, and how many a round may have."""
+
+    generation_mode: Annotated[Literal["ar", "mtp", "auto"] | None, Setting(
+        "ar: no drafts. mtp: the head at the tuned depth. auto (the default): every drafter, "
+        "with a depth chosen in each round.", "ar|mtp|auto", choice("ar", "mtp", "auto"))] = None
+    depth: Annotated[int | None, Setting(
+        "Draft tokens per round, in place of the tuned depth. 0 is plain decoding.", "N",
+        also("-1", None, integer(0)), variable="DRAFT")] = None
+    experimental: Annotated[bool, Setting(
+        f"Allow depths above the pack's cap, up to {MAX_DEPTH}.")] = False
+    spec_type: Annotated[tuple[str, ...] | None, Setting(
+        "The drafters to use, such as draft-mtp,ngram, or none.", "LIST",
+        parsers.several(parsers.drafter_name), variable="LLAMA_ARG_SPEC_TYPE")] = None
+    speculative_ngram: Annotated[bool, Setting(
+        "Also draft by n-gram lookup in the context.")] = False
+    spec_draft_n_max: Annotated[int | None, Setting(
+        "Most draft tokens per round from any drafter. The pack's cap does not apply.", "N",
+        integer(0, MAX_DRAFTS), variable="LLAMA_ARG_SPEC_DRAFT_N_MAX",
+        aliases=("draft_max",))] = None
+    spec_draft_n_min: Annotated[int, Setting(
+        "Discard a draft shorter than this.", "N", integer(0, MAX_DRAFTS),
+        variable="LLAMA_ARG_SPEC_DRAFT_N_MIN")] = 0
+    spec_draft_p_min: Annotated[float | None, Setting(
+        "Stop drafting below this confidence.", "P", number(0, 1),
+        variable="LLAMA_ARG_SPEC_DRAFT_P_MIN")] = None
+    spec_draft_sampling: Annotated[str | None, Setting(
+        "How draft tokens are sampled and verified.", "coupled|greedy|probabilistic",
+        parsers.draft_sampling, variable="LLAMA_ARG_SPEC_DRAFT_SAMPLING")] = None
+    greedy_max_context: Annotated[int, Setting(
+        "Past this prompt length, greedy drafts become coupled.", "TOKENS",
+        also("off", 0, integer(0)), variable="MTPLX_GREEDY_TRIO_MAX_CONTEXT")] = GREEDY_FENCE
+    draft_vocab: Annotated[int | None, Setting(
+        "Draft only from the first N token ids, the special tokens and those in the context.",
+        "N|off", also("off", 0, integer(0)))] = None
+    draft_grammar: Annotated[Grammar | None, Setting(
+        "A GBNF grammar that constrains the drafts only.", "FILE", parsers.grammar,
+        variable="GRAMMAR", file="gbnf")] = None
+
+
+class SamplingSettings(BaseSettings):
+    """How tokens are sampled, and how many."""
+
+    max_tokens: Annotated[int | None, Setting(
+        "Most tokens in a reply.", "N", integer(1))] = None
+    temperature: Annotated[float | None, Setting(
+        "0 is greedy.", "T", number(0, 100))] = None
+    top_p: Annotated[float | None, Setting(
+        "Sample from the likeliest tokens that add up to this.", "P", number(0, 1))] = None
+    top_k: Annotated[int | None, Setting(
+        "Sample from this many tokens.", "K", also("-1", 0, integer(0, 2**31 - 1)))] = None
+    min_p: Annotated[float | None, Setting(
+        "Drop tokens below this share of the best one's probability.", "P", number(0, 1))] = None
+    seed: Annotated[int | None, Setting(
+        "The same seed gives the same text.", "N", integer(-(2**63), 2**64 - 1))] = None
+
+
+class ReplySettings(BaseSettings):
+    """What a reply may hold, and where it ends."""
+
+    stop: Annotated[tuple[str, ...], Setting(
+        "End the reply here. May be repeated.", "TEXT", parsers.stop_strings, repeats=True)] = ()
+    ignore_eos: Annotated[bool, Setting(
+        "Go on past the end token.")] = False
+    repetition_penalty: Annotated[float, Setting(
+        "Applies to the last 64 tokens; 1 is none.", "X", number(0.01, 10))] = 1.0
+    presence_penalty: Annotated[float, Setting(
+        "Subtracted from the logits of tokens that the reply has used.", "X", number(-2, 2))] = 0.0
+    frequency_penalty: Annotated[float, Setting(
+        "The same, once for each use.", "X", number(-2, 2))] = 0.0
+    logit_bias: Annotated[dict[int, float] | None, Setting(
+        "Add to a token's logit. May be repeated.", "TOKEN=BIAS", parsers.logit_bias,
+        repeats=True)] = None
+    logprobs: Annotated[int | None, Setting(
+        "Report log probabilities, with N alternatives.", "N", integer(0, 20))] = None
+    reasoning_budget: Annotated[int, Setting(
+        "Most thinking tokens; -1 is unlimited.", "TOKENS", integer(-1),
+        variable="LLAMA_ARG_THINK_BUDGET")] = -1
+    cache_prompt: Annotated[bool, Setting(
+        "Reuse the prefix that earlier prompts share with this one.")] = True
+    grammar: Annotated[Grammar | None, Setting(
+        "Constrain the output with GBNF.", "FILE", parsers.grammar, file="gbnf")] = None
+    json_schema: Annotated[Grammar | None, Setting(
+        "Constrain the output to a JSON schema.", "FILE", parsers.json_schema,
+        file="json_schema")] = None
+
+
+class ServerSettings(BaseSettings):
+    """Where the server listens, whom it answers, and how much work it takes on."""
+
+    host: Annotated[str, Setting(
+        "The address to listen on (127.0.0.1).", "ADDRESS", text)] = "127.0.0.1"
+    port: Annotated[int, Setting(
+        "The port to listen on (8000).", "PORT", integer(0, 65535))] = 8000
+    api_key: Annotated[SecretStr | None, Setting(
+        "Require this key.", "KEY", _secret, variable="MTPLX_API_KEY")] = None
+    no_auth: Annotated[bool, Setting(
+        "Allow listening beyond loopback without a key.")] = False
+    allowed_host: Annotated[tuple[str, ...], Setting(
+        "A name that clients call this server by. May be repeated.", "HOST", parsers.host_names,
+        repeats=True)] = ()
+    allowed_origin: Annotated[tuple[str, ...], Setting(
+        "A web page that may call this server. May be repeated.", "ORIGIN", parsers.origins,
+        repeats=True)] = ()
+    parallel: Annotated[int, Setting(
+        "Replies generated at once (4).", "N", integer(1, 64))] = 4
+    max_queue: Annotated[int, Setting(
+        "Requests that may wait (32).", "N", integer(0))] = 32
+    idle_timeout: Annotated[float, Setting(
+        "Unload the model when idle for this long.", "SECONDS", number(0))] = 0.0
+    disk_cache: Annotated[float, Setting(
+        "Room on disk for cached prompts (10).", "GB|off", also("off", 0, number(0)))] = 10.0
 # fmt: on
-GENERATION = DRAFTING | SAMPLING | STEERING
-SETTINGS = LOADING | GENERATION
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class GenerationSettings(ReplySettings, SamplingSettings, DraftingSettings):
+    """What one request or one call of `generate` may set."""
 
 
-def parse_one(label: str, parser: v.Parser, value: Any) -> Any:
-    try:
-        return None if value is None or value == () else parser(value)
-    except ValueError as error:
-        raise OptionError(f"{label} {error}") from None
+class ModelSettings(GenerationSettings, LoadSettings):
+    """What a model is loaded with. Its generation settings are the defaults of each request."""
 
 
-def parse(
-    given: Mapping[str, Any],
-    known: Mapping[str, Setting] = SETTINGS,
-    label: Callable[[str], str] = str,
-) -> Values:
-    """Check values. `label` says how the user spelt each setting, for messages."""
-    parsed = {}
-    for name, value in given.items():
-        if name not in known:
-            raise OptionError(f"{label(name)} is not a setting here.{suggestion(name, known)}")
-        parsed[name] = parse_one(label(name), known[name].parse, value)
-    return {name: value for name, value in parsed.items() if value is not None}
+class Settings(ServerSettings, ModelSettings):
+    """Everything, as the config file may hold it."""
 
 
-def from_variables() -> Values:
-    given = {n: os.environ.get(s.variable or "", "").strip() or None for n, s in SETTINGS.items()}
-    return parse(given, label=lambda name: str(SETTINGS[name].variable))
-
-
-def from_config(table: Mapping[str, Any], path: Path) -> Values:
-    """Files that the config names are looked for beside it."""
-    parsed: Values = {}
-    for name, value in table.items():
-        if name in SETTINGS and SETTINGS[name].metavar == "FILE" and isinstance(value, str):
-            value = path.parent / Path(value).expanduser()
-        try:
-            parsed |= parse({name: value})
-        except OptionError as error:
-            raise ConfigError(f"{place_of(name, path)}: {error}") from None
-    return parsed
-
-
-def override(lower: Values, higher: Values) -> Values:
-    """`higher` wins, also over settings of another name that would undo it."""
-    undone = set()
-    if higher.keys() & {"depth", "spec_draft_n_max"}:
-        undone |= {"depth", "spec_draft_n_max"}
-    if higher.keys() & {"grammar", "json_schema"}:
-        undone |= {"grammar", "json_schema"}
-    off = {"generation_mode": "ar", "depth": 0, "spec_draft_n_max": 0, "spec_type": ("none",)}
-    if higher.keys() & off.keys() or higher.get("speculative_ngram"):
-        undone |= {name for name, value in off.items() if lower.get(name) == value}
-    if higher.get("generation_mode") == "mtp" and lower.get("spec_type") == ("ngram",):
-        undone.add("spec_type")
-    if "spec_type" in higher:
-        undone.add("speculative_ngram")
-    if "model" in higher and lower.get("model", higher["model"]) != higher["model"]:
-        undone.add("head")
-    return {name: value for name, value in lower.items() if name not in undone} | higher
+# Commands choose their flags by these names.
+SECTIONS: dict[str, type[BaseSettings]] = {
+    "server": ServerSettings,
+    "load": LoadSettings,
+    "drafting": DraftingSettings,
+    "sampling": SamplingSettings,
+    "reply": ReplySettings,
+}
+SETTINGS: dict[str, Setting] = {
+    name: field.metadata[0] for name, field in Settings.model_fields.items()
+}
+ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}

@@ -10,7 +10,7 @@ from typing import Any
 
 from mtplx.model import Model
 from mtplx.models.heads.mtp import MtpHead
-from mtplx.settings.config_file import Profile
+from mtplx.settings.profiles import Profile
 from mtplx.tuning import statistics
 from mtplx.tuning.kernels import compare_kernels
 from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed
@@ -45,7 +45,7 @@ class Tuner:
         self, model: Model, prompts: Sequence[Prompt], budget: float, progress: Progress
     ) -> None:
         self._model, self._budget, self._progress = model, budget, progress
-        options = model.options(max_tokens=model.values.get("max_tokens", REPLY_TOKENS))
+        options = model.options(max_tokens=model.settings.max_tokens or REPLY_TOKENS)
         self._options = Options(sampling=options.sampling, max_tokens=options.max_tokens)
         self._prompts = [model.encode(prompt.content) for prompt in prompts]
         self._started = time.monotonic()
@@ -134,7 +134,7 @@ class Tuner:
             self._prompts[0],
             options,
             self._budget * KERNEL_SHARE,
-            model.values.get("spec_pin"),
+            model.settings.spec_pin,
         )
         self._started = time.monotonic()  # the other stages keep their whole budget
         return speedups
@@ -168,12 +168,11 @@ class Tuner:
     ) -> tuple[list[Speculation], Speculation | None]:
         """The most promising gate and draft sampling for each depth, and for a long draft."""
         self._stage = "Measuring acceptance"
-        model, values = self._model, self._model.values
+        model = self._model
         # `probabilistic` changes the text that a seed gives, so only the user may choose it.
         samplings = ["coupled", "greedy"] if self._options.sampling.temperature else ["coupled"]
-        samplings = (
-            [values["spec_draft_sampling"]] if "spec_draft_sampling" in values else samplings
-        )
+        if model.settings.spec_draft_sampling:
+            samplings = [model.settings.spec_draft_sampling]
         surveys = [fixed(model, depths[-1], 0.0, sampling) for sampling in samplings]
         long = fixed(model, DEEP, DEEP_GATE, samplings[0])
         benchmark = InterleavedBenchmark(model, self._options)

@@ -118,7 +118,19 @@ def test_tune_stores_what_it_prints(cli, config, checkpoint):
     assert printed == f"Depth = {profile.depth} (optimal)"
     again = cli(*options)
     assert ("--retune" in again.stderr, again.stdout.splitlines()[-1]) == (True, printed)
-    reply = json.loads(cli("run", "x", "--model", checkpoint(), "--max-tokens", 2, "--json").stdout)
+    reply = json.loads(
+        cli(
+            "run",
+            "x",
+            "--model",
+            checkpoint(),
+            "--max-tokens",
+            2,
+            "--generation-mode",
+            "mtp",
+            "--json",
+        ).stdout
+    )
     assert reply["stats"]["depth"] == profile.depth
 
 

@@ -2,18 +2,18 @@
 
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 import mtplx
-from mtplx.settings.config_file import Profile, read_config, store_profile
+from mtplx.settings.config_file import read_config, store_profile
+from mtplx.settings.profiles import Profile
 
 
 def test_precedence(checkpoint, llama, config, monkeypatch):
     def depth(request=None, **flags):
         return (
-            mtplx.load(checkpoint(), experimental=True, **flags)
+            mtplx.load(checkpoint(), experimental=True, generation_mode="mtp", **flags)
             .options(depth=request)
             .speculation.depth
         )
@@ -70,7 +70,7 @@ def test_a_request_overrides_whatever_would_undo_it(checkpoint, server, asked, d
 
 def test_a_stale_profile_is_reported_and_not_used(checkpoint, llama, config):
     assert "not tuned" in llama.advice()
-    store_profile(config, Profile(setup=replace(llama.setup, mlx="0.1"), depth=1))
+    store_profile(config, Profile(setup=llama.setup.model_copy(update={"mlx": "0.1"}), depth=1))
     model = mtplx.load(checkpoint())
     assert "stale (mlx changed)" in model.advice()
     assert model.options().speculation.depth == 3
@@ -88,7 +88,8 @@ def test_tunes_at_once_lose_nothing_and_keep_the_users_text(llama, config):
     own = "# mine\ntemperature = 0.5  # warm\n"
     config.write_text(own)
     profiles = [
-        Profile(setup=replace(llama.setup, model=f'm"{i}\n'), depth=i % 4) for i in range(12)
+        Profile(setup=llama.setup.model_copy(update={"model": f'm"{i}\n'}), depth=i % 4)
+        for i in range(12)
     ]
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda profile: store_profile(config, profile), profiles))

@@ -121,7 +121,7 @@ def simulate(speculation, confidence, row=0.12, step=0.08, tokens=3000, honest=T
     return done / spent
 
 
-LIVE, GUARDED = at(3, max_adaptive_depth=3, steering="live"), at(3, steering="guarded")
+LIVE, GUARDED = at(3, steering="live"), at(3, steering="guarded")
 
 
 def test_live_depth_beats_every_fixed_depth_on_a_mix():

@@ -163,7 +163,7 @@ class DraftPolicy:
         limits = []
         for speculation, room in wishes:
             live = speculation.steering == "live"
-            depth = speculation.max_adaptive_depth if live else speculation.depth
+            depth = speculation.depth
             if speculation.steering in resting:
                 depth, live = probing * (min(depth, 1) if live else depth), False
             elif speculation.steering in steerings and comparing:

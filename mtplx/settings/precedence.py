@@ -1,0 +1,49 @@
+"""Merge settings from several sources, so that the higher source gets what it asks for."""
+
+from typing import Any
+
+from mtplx.settings.schema import BaseSettings
+from mtplx.settings.sources import Shape
+from mtplx.types import MODEL_DRAFTERS
+
+# Each of these values turns speculation off.
+_OFF = {"generation_mode": "ar", "depth": 0, "spec_draft_n_max": 0, "spec_type": ("none",)}
+# A source that gives one of a pair replaces both.
+_PAIRS = ({"depth", "spec_draft_n_max"}, {"grammar", "json_schema"})
+
+
+def merge(shape: type[Shape], *sources: BaseSettings) -> Shape:
+    """The settings of `shape` from all sources, which come lowest first.
+
+    A higher source wins, also over lower settings of another name that would undo it.
+    """
+    known = shape.model_fields
+    values: dict[str, Any] = {}
+    labels: dict[str, str] = {}
+    for source in sources:
+        higher = {name: value for name, value in source.given().items() if name in known}
+        for name in _overridden(values, higher):
+            values.pop(name, None)
+        values |= higher
+        labels |= {name: source.label(name) for name in higher}
+    merged = shape.model_construct(**values)  # each source has been validated
+    merged._labels = labels
+    return merged
+
+
+def _overridden(lower: dict[str, Any], higher: dict[str, Any]) -> set[str]:
+    """The names of the lower settings that would undo a higher one."""
+    names: set[str] = set()
+    for pair in _PAIRS:
+        if higher.keys() & pair:
+            names |= pair
+    if higher.keys() & _OFF.keys() or higher.get("speculative_ngram"):
+        names |= {name for name, off in _OFF.items() if lower.get(name) == off}
+    lower_names_a_head = any(name in MODEL_DRAFTERS for name in lower.get("spec_type", ()))
+    if higher.get("generation_mode") == "mtp" and not lower_names_a_head:
+        names.add("spec_type")
+    if "spec_type" in higher:
+        names.add("speculative_ngram")
+    if "model" in higher and "model" in lower and higher["model"] != lower["model"]:
+        names.add("head")  # it belongs to the other model
+    return names

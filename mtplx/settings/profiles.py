@@ -1,0 +1,88 @@
+"""Tuned profiles: what `mtplx tune` found, and the setup that it holds for."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from mtplx.files import normalise_keys, suggestion
+from mtplx.settings import parsers
+from mtplx.settings.schema import SETTINGS
+from mtplx.settings.sources import first_fault
+from mtplx.types import MAX_DRAFTS, ConfigError
+
+Text = Annotated[str, BeforeValidator(str)]  # TOML reads an unquoted date or number as one
+Count = Annotated[int, BeforeValidator(parsers.integer(0))]
+Depth = Annotated[int, BeforeValidator(parsers.integer(0, MAX_DRAFTS))]
+Ratio = Annotated[float, BeforeValidator(parsers.number(0))]
+
+
+def _three_or_none(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) not in (0, 3):
+        raise ValueError("must be a list of three numbers.")
+    return value
+
+
+class Setup(BaseModel):
+    """All that a tuning depends on."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Text
+    chip: Text
+    memory_gb: Count
+    quantization: Text
+    head: Text
+    kernels: Text
+    revision: Text
+    mlx: Text
+    cluster: Text = ""  # each rank's machine, where there are several
+
+    def differences(self, other: "Setup") -> list[str]:
+        return [name for name, value in self if value != getattr(other, name)]
+
+
+class Profile(BaseModel):
+    """One tuning's result. To store another key, add a field with a default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    setup: Setup
+    depth: Depth  # the fastest fixed depth
+    p_min: Annotated[float, BeforeValidator(parsers.number(0, 1))] = 0.0
+    sampling: Annotated[str, BeforeValidator(parsers.draft_sampling)] = "coupled"
+    gated_depth: Depth = 0  # how far `auto` may draft, where going past the cap was found to pay
+    draft_vocab: Count = 0
+    # The Metal kernels that lost to stock MLX.
+    slower_kernels: Annotated[tuple[str, ...], BeforeValidator(parsers.names)] = ()
+    speedup: Ratio = 1.0
+    # Where the cost model starts from.
+    cost_shares: Annotated[list[Ratio], BeforeValidator(_three_or_none)] = Field(default=[])
+    tuned_at: Text = ""
+    candidates: list[dict[str, Any]] = Field(default=[])  # the table, to show it again
+
+    def to_dict(self) -> dict[str, Any]:
+        """The profile as it is stored, with the setup's keys beside its own."""
+        return self.setup.model_dump() | self.model_dump(exclude={"setup"}, exclude_none=True)
+
+
+def read_profile(entry: Any, where: str) -> Profile:
+    """Check one [[profiles]] table. `where` names it in messages."""
+    if not isinstance(entry, dict):
+        raise ConfigError(f"{where} must be a [[profiles]] table.")
+    table = normalise_keys(entry, where)
+    fields = Setup.model_fields | Profile.model_fields
+    del fields["setup"]
+    for key in table:
+        if key not in fields:
+            is_misplaced = key in SETTINGS
+            advice = " Move it to the top of the file." if is_misplaced else suggestion(key, fields)
+            raise ConfigError(f"{where} has no key {key}.{advice}")
+    for key, field in fields.items():
+        if field.is_required() and key not in table:
+            raise ConfigError(f"{where} lacks {key}. Delete that profile and tune again.")
+    setup = {key: table.pop(key) for key in Setup.model_fields if key in table}
+    try:
+        return Profile(setup=Setup(**setup), **table)
+    except ValidationError as error:
+        key, fault = first_fault(error)
+        raise ConfigError(f"{where}: {key} {fault}") from None

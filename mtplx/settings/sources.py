@@ -1,0 +1,93 @@
+"""Read settings from flags, variables, requests and Python arguments into the schema."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from mtplx.files import read_text, suggestion
+from mtplx.settings.schema import ALIASES, SETTINGS, BaseSettings, GenerationSettings
+from mtplx.types import Grammar, OptionError
+
+Shape = TypeVar("Shape", bound=BaseSettings)
+Label = Callable[[str], str]  # from a setting's name to how the user spelt it
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    """The first field that failed, and the words that follow its name in a message."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    name = str(fault["loc"][0])
+    if fault["type"] == "value_error":
+        return name, str(fault["ctx"]["error"])
+    return name, f"is not valid: {fault['msg']}."
+
+
+def parse(
+    shape: type[Shape], given: Mapping[str, Any], label: Label = str, folder: Path = Path()
+) -> Shape:
+    """Check the user's own settings, and read the files that they name, relative to `folder`."""
+    values, labels = _by_name(shape, given, label)
+    for name, value in values.items():
+        kind = SETTINGS[name].file
+        if kind and isinstance(value, str | Path) and str(value).strip():
+            path = folder / Path(str(value).strip()).expanduser()
+            values[name] = Grammar(kind, read_text(path), str(path))
+    return _validate(shape, values, labels)
+
+
+def from_request(given: Mapping[str, Any], label: Label = str) -> GenerationSettings:
+    """Check a client's settings. No file is read, and load and server settings are refused."""
+    return _validate(GenerationSettings, *_by_name(GenerationSettings, given, label))
+
+
+def from_flags(shape: type[Shape], arguments: Mapping[str, Any]) -> Shape:
+    """Check those of a command's arguments that are settings of `shape`."""
+    given = {name: arguments.get(name) for name in shape.model_fields}
+    return parse(shape, given, flag)
+
+
+def from_variables(shape: type[Shape]) -> Shape:
+    """A blank variable counts as unset."""
+    given = {}
+    for name in shape.model_fields:
+        variable = SETTINGS[name].variable
+        value = os.environ.get(variable, "") if variable else ""
+        # A key of only spaces is a mistake to report, since ignoring it leaves the server open.
+        if value.strip() or (value and name == "api_key"):
+            given[name] = value.strip()
+    return parse(shape, given, lambda name: str(SETTINGS[name].variable))
+
+
+def _by_name(
+    shape: type[BaseSettings], given: Mapping[str, Any], label: Label
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Values and their labels, with aliases replaced by names and unset values left out."""
+    known = shape.model_fields
+    values: dict[str, Any] = {}
+    labels: dict[str, str] = {}
+    for key, value in given.items():
+        name = ALIASES.get(key, key)
+        if name not in known:
+            raise OptionError(f"{label(key)} is not a setting here.{suggestion(key, known)}")
+        if value is None or value == ():  # click gives () for a repeatable flag that is absent
+            continue
+        if name in values:
+            raise OptionError(f"{label(key)} and {labels[name]} are the same setting. Keep one.")
+        values[name], labels[name] = value, label(key)
+    return values, labels
+
+
+def _validate(shape: type[Shape], values: dict[str, Any], labels: dict[str, str]) -> Shape:
+    try:
+        settings = shape.model_validate(values)
+    except ValidationError as error:
+        name, fault = first_fault(error)
+        raise OptionError(f"{labels[name]} {fault}") from None
+    settings._labels = labels
+    return settings
