@@ -19,7 +19,7 @@ jobs:
         with:
           python-version: "3.11"
       - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y qemu-user g++-aarch64-linux-gnu
+        run: sudo apt-get update && sudo apt-get install -y clang-19 qemu-user g++-aarch64-linux-gnu
       - if: runner.os == 'Linux'
         run: make lint
       - run: make test

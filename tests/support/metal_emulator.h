@@ -1,5 +1,7 @@
 // Enough of Metal to run our kernels' own source on a CPU. Each thread of a threadgroup is a fiber,
 // which runs until it meets the others at a barrier or a SIMD-group operation.
+//
+// With METAL_SYNTAX_CHECK, clang only checks the source, with real address spaces and bfloat.
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -19,6 +21,9 @@ To as_type(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+#ifdef METAL_SYNTAX_CHECK
+typedef __bf16 bfloat16_t;
+#else
 // Conversions are explicit, since Metal is strict about bfloat.
 struct bfloat16_t {
   uint16_t bits;
@@ -28,6 +33,7 @@ struct bfloat16_t {
   }
   explicit operator float() const { return as_type<float>(uint(bits) << 16); }
 };
+#endif
 typedef _Float16 float16_t;
 
 namespace metal {
@@ -164,6 +170,16 @@ inline float simd_shuffle(float value, ushort from) {
   return emulator::exchange(value, [=](auto lane) { return lane(from); });
 }
 
+#define thread
+#ifdef METAL_SYNTAX_CHECK
+#define device __attribute__((address_space(1)))
+#define constant const __attribute__((address_space(2)))
+#define threadgroup __attribute__((address_space(3)))
+// Metal refuses to narrow a float to bfloat implicitly. Turning an integer into a float is fine.
+#pragma clang diagnostic error "-Wimplicit-float-conversion"
+#pragma clang diagnostic ignored "-Wimplicit-int-float-conversion"
+#else
 #define device
 #define constant
 #define threadgroup
+#endif

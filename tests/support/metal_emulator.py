@@ -1,7 +1,12 @@
-"""Stands in for mx.fast.metal_kernel: MLX writes the kernel's source, and g++ compiles it."""
+"""Stands in for mx.fast.metal_kernel: MLX writes the kernel's source, and g++ compiles it.
+
+g++ knows nothing of Metal's address spaces, so clang checks each source first, if it is installed.
+"""
 
 import functools
+import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -25,9 +30,38 @@ def generated_source(kernel, inputs, **launch):
     return next(a for a in event["arguments"] if isinstance(a, str) and "[[kernel]]" in a)
 
 
+def run_clang(clang, source):
+    source = re.sub(r"\[\[.*?\]\]", "", source)  # Metal's attributes
+    # C++ allows an address space on a local variable only if that is static.
+    source = re.sub(r"(?m)^(\s*)(threadgroup [\w<>:]+ \w+\s*[\[;])", r"\1static \2", source)
+    command = [clang, "-fsyntax-only", "-std=c++17", "-Wno-duplicate-decl-specifier"]
+    command += ["-DMETAL_SYNTAX_CHECK", "-include", HEADER, "-x", "c++", "-"]
+    return subprocess.run(command, input=source, capture_output=True, text=True)
+
+
+@functools.cache
+def find_clang():
+    """A clang that can do arithmetic on __bf16 (version 17 or newer), or None."""
+    versioned = [path for folder in os.get_exec_path() for path in Path(folder).glob("clang++-*")]
+    probe = "float twice(bfloat16_t x) { return static_cast<float>(x + x); }"
+    for clang in [shutil.which("clang++"), *sorted(versioned, reverse=True)]:
+        if clang and run_clang(clang, probe).returncode == 0:
+            return clang
+    return None
+
+
+def check_syntax(source):
+    """Raise if a generated source mixes up address spaces, or narrows a float implicitly."""
+    done = run_clang(find_clang(), source)
+    if done.returncode:
+        raise RuntimeError(f"Unable to build the kernel: {done.stderr}")
+
+
 @functools.cache
 def build(source):
     """A program that reads the grid and buffers from standard input, and writes the outputs."""
+    if find_clang():
+        check_syntax(source)
     body, instantiation = source.rsplit("\ntemplate [[host_name", 1)
     buffers = re.findall(r"(const )?(?:device|constant) \w+\* \w+ \[\[buffer", body)
     attributes = re.findall(r"\w+ \w+ \[\[(\w+)\]\][,)]", body)

@@ -1,4 +1,5 @@
 // Helpers for every kernel. Each other file is the body of a kernel; MLX writes its signature.
+// Member functions are marked `thread`, since from Metal 4.1 on `this` is otherwise a generic pointer.
 #define GROUP_THREADS 256
 #define SIMD_WIDTH 32
 #define SIMD_GROUPS (GROUP_THREADS / SIMD_WIDTH)
@@ -9,7 +10,7 @@ struct Reducer {
   uint simd_group;
   uint lane;
 
-  float share(float value, float otherwise) const {
+  float share(float value, float otherwise) const thread {
     if (lane == 0) {
       partial[simd_group] = value;
     }
@@ -19,11 +20,11 @@ struct Reducer {
     return shared_value;
   }
 
-  float sum(float value) const {
+  float sum(float value) const thread {
     return simd_sum(share(simd_sum(value), 0.0f));
   }
 
-  float greatest(float value) const {
+  float greatest(float value) const thread {
     return simd_max(share(simd_max(value), -INFINITY));
   }
 };

@@ -29,7 +29,7 @@ struct Row {
   float slots[SLOTS];
 
   // Over the logits of at least `floor_value`: their count, or at a temperature their mass.
-  float measure(float floor_value, float temperature) const {
+  float measure(float floor_value, float temperature) const thread {
     const bool near = floor_value >= bound;
     const int count = near ? SLOTS : (size - first + GROUP_THREADS - 1) / GROUP_THREADS;
     float sum = 0.0f;
@@ -43,7 +43,7 @@ struct Row {
   }
 
   // The highest floor, from `lowest` up to the peak, whose measure is at least `wanted`.
-  float threshold(float wanted, float temperature, float lowest) const {
+  float threshold(float wanted, float temperature, float lowest) const thread {
     const bool near = bound > lowest && measure(bound, temperature) >= wanted;
     const uint enough = key_of(near ? bound : lowest);
     uint key = 0;
