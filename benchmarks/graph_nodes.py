@@ -50,7 +50,7 @@ def count(files: loader.ModelFiles, backend: StockBackend) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    files = LoadConfig(ModelSettings(model=sys.argv[1]) if sys.argv[1:] else ModelSettings()).files
+    files = LoadConfig(ModelSettings(model=sys.argv[1] if sys.argv[1:] else None)).files
     for name, backend in (("stock", StockBackend()), ("kernels", MetalBackend())):
         nodes = count(files, backend)
         working = sum(number for kind, number in nodes.items() if kind not in VIEWS)

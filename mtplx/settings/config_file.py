@@ -11,7 +11,7 @@ from typing import Any
 from mtplx.files import locked, place_of, read_text, read_toml, write_atomically
 from mtplx.settings import sources
 from mtplx.settings.profiles import Profile, Setup, read_profile
-from mtplx.settings.schema import Settings
+from mtplx.settings.schema import SETTINGS, Settings
 from mtplx.types import ConfigError, OptionError
 
 CONFIG_FORMAT = 1
@@ -47,6 +47,12 @@ def read_config(path: Path) -> Config:
         read_profile(entry, f"{path}: profile {number}")
         for number, entry in enumerate(entries, start=1)
     ]
+    for key, value in table.items():
+        if isinstance(value, dict) and key not in SETTINGS:
+            raise ConfigError(
+                f"{place_of(key, path)}: the config file has no [{key}] section. "
+                "Settings go at the top of the file, under no heading."
+            )
     try:
         settings = sources.parse(
             Settings, table, lambda key: f"{place_of(key, path)}: {key}", path.parent

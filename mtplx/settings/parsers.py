@@ -1,4 +1,4 @@
-"""Parsers for settings. Each takes a value as typed, as a file holds it or as JSON sends it."""
+"""The schema's validators. Each takes a value as it is typed, stored in a file or sent as JSON."""
 
 import json
 import math
@@ -32,11 +32,15 @@ def number(low: float, high: float = math.inf, *, whole: bool = False) -> Parser
 
     def parse(value: Any) -> float:
         try:
-            exact = whole and str(value).strip().lstrip("-").isdecimal()
-            parsed = int(value) if exact else float(value)
-            sound = low <= parsed <= high and parsed != math.inf and not isinstance(value, bool)
-            if sound and (not whole or parsed == int(parsed)):
-                return int(parsed) if whole else parsed
+            # A large seed would lose digits on its way through a float.
+            is_integer = whole and str(value).strip().lstrip("-").isdecimal()
+            parsed = int(value) if is_integer else float(value)
+            in_range = low <= parsed <= high and parsed != math.inf
+            if in_range and not isinstance(value, bool):
+                if not whole:
+                    return parsed
+                if parsed == int(parsed):
+                    return int(parsed)
         except (TypeError, ValueError, OverflowError):
             pass
         raise _refuse(f"a {'whole ' if whole else ''}number {bounds}", value)
@@ -72,7 +76,16 @@ def text(value: Any) -> str:
 
 def also(word: str, meaning: Any, otherwise: Parser) -> Parser:
     """A parser that gives one word a meaning of its own."""
-    return lambda value: meaning if str(value).strip().lower() == word else otherwise(value)
+
+    def parse(value: Any) -> Any:
+        if str(value).strip().lower() == word:
+            return meaning
+        try:
+            return otherwise(value)
+        except ValueError as error:
+            raise ValueError(f"{error} It may also be {word}.") from None
+
+    return parse
 
 
 def several(each: Parser) -> Parser:

@@ -25,8 +25,9 @@ def merge(shape: type[Shape], *sources: BaseSettings) -> Shape:
         for name in _overridden(values, higher):
             values.pop(name, None)
         values |= higher
-        labels |= {name: source.label(name) for name in higher}
-    merged = shape.model_construct(**values)  # each source has been validated
+        labels |= source._labels
+    # Each source has been validated already. This is also much quicker than `model_construct`.
+    merged = shape().model_copy(update=values)
     merged._labels = labels
     return merged
 

@@ -27,7 +27,9 @@ class Setting:
     file: Literal["gbnf", "json_schema"] | None = None  # what a path given for it holds
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        return BeforeValidator(self.parse).__get_pydantic_core_schema__(source, handler)
+        """Have pydantic run `parse` before it checks the field's type."""
+        validator = BeforeValidator(lambda value: None if value is None else self.parse(value))
+        return validator.__get_pydantic_core_schema__(source, handler)
 
 
 class BaseSettings(BaseModel):
@@ -36,7 +38,7 @@ class BaseSettings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True
     )
-    _labels: dict[str, str] = PrivateAttr(default_factory=dict)
+    _labels: dict[str, str] = PrivateAttr(default={})
 
     def given(self) -> dict[str, Any]:
         """The settings that were given, without those that only have their default."""
