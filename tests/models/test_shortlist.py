@@ -96,14 +96,22 @@ def test_a_large_row_common_to_all_tokens_does_not_hide_their_differences():
     assert share_of_top_tokens_found(layer) >= 0.9
 
 
-def test_a_few_large_columns_are_not_clipped():
-    layer = output_layer()
-    layer.weight = layer.weight * mx.where(mx.arange(256) % 32 == 0, 10, 1)
+@pytest.mark.parametrize("structure", ["large columns", "one large direction"])
+def test_the_copy_rounds_structured_rows_as_well_as_plain_ones(structure):
+    layer = output_layer(1024)
+    if structure == "large columns":
+        layer.weight = layer.weight * mx.where(mx.arange(256) % 32 == 0, 10, 1)
+        hidden = mx.random.normal((50, 256))
+    else:  # which hidden states do not use
+        direction = mx.sign(mx.random.normal((1, 256))) / 16
+        layer.weight = layer.weight + mx.random.normal((1024, 1)) * direction
+        hidden = mx.random.normal((50, 256))
+        hidden -= (hidden @ direction.T) * direction
     shortlist = Shortlist(layer, SIZE)
-    copy = mx.dequantize(shortlist.weight, shortlist.scales, shortlist.biases, 128, 2)[:1001]
-    centred = layer.weight - layer.weight.mean(axis=0)
-    error = copy * shortlist.column_scales - centred
-    assert error.square().sum() < 0.12 * centred.square().sum()  # the 2-bit optimum for a normal
+    copy = mx.dequantize(shortlist.weight, shortlist.scales, shortlist.biases, 128, 2)
+    expected = layer(hidden) - layer(hidden).mean(axis=1, keepdims=True)
+    error = shortlist.undo_whitening(hidden) @ copy.T - expected
+    assert error.square().sum() < 0.12 * expected.square().sum()  # two bits' best on normal weights
 
 
 def test_constant_weights_give_a_finite_copy():
@@ -154,7 +162,7 @@ def test_a_compiled_call_takes_few_launches():
     mx.eval(layer.parameters(), shortlist.parameters(), hidden)
     mx.export_to_dot(graph, *mx.compile(shortlist.__call__)(hidden))
     operations = re.findall(r'label ="(\w+)"', graph.getvalue())
-    views = {"Reshape", "Broadcast", "ExpandDims", "Squeeze"}
+    views = {"View", "Reshape", "Broadcast", "ExpandDims", "Squeeze"}
     launches = [name for name in operations if name not in views]
     assert "GatherQMM" in launches
     assert len(launches) <= 6, launches

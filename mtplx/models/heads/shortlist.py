@@ -7,7 +7,7 @@ layer. benchmarks/draft_output.py measures that cost.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,7 +15,8 @@ import mlx.nn as nn
 BITS = 2
 GROUP_SIZES = (128, 64, 32)  # the first that divides the width is used
 SHORTLIST_SIZE = 2048  # the most that Metal sorts in one launch, which the sampler needs
-STATISTICS_ROWS = 2048  # sampled to estimate each column's mean and standard deviation
+STATISTICS_ROWS = 2048  # sampled to fit the whitening
+POWER_ITERATIONS = 8
 CHUNK_WEIGHTS = 2**21  # dequantized at a time while the copy is made
 
 MIN_WIDTH = 1024  # rounding errors average out less well over a narrower row
@@ -23,6 +24,35 @@ MIN_SAVED_BYTES = 32 * 2**20  # a smaller saving would not pay for the added lau
 MAX_SHARE_READ = 0.6  # of the output layer's bytes, since the copy also takes memory
 
 _LAYER_TYPES = (nn.Linear, nn.Embedding, nn.QuantizedLinear, nn.QuantizedEmbedding)
+
+
+class _Whitening(NamedTuple):
+    """Takes out what the rows of an output layer have in common, so that two bits are spent on
+    how they differ. Trained layers have a large mean row, a few large columns, and one direction
+    in which the rows vary far more than in any other."""
+
+    mean_row: mx.array
+    column_scales: mx.array
+    direction: mx.array  # the first principal component of the scaled rows, of length 1
+    deviation: mx.array  # their standard deviation in that direction
+
+    @classmethod
+    def fit(cls, sample: mx.array) -> "_Whitening":
+        sample = sample.astype(mx.float32)
+        mean_row, deviations = sample.mean(axis=0), sample.std(axis=0)
+        smallest = deviations.mean() / 4 + 1e-6  # a column may be constant in the sample
+        column_scales = mx.maximum(deviations, smallest)
+        scaled = (sample - mean_row) / column_scales
+        direction = scaled[len(scaled) // 2]
+        for _ in range(POWER_ITERATIONS):
+            direction = (scaled @ direction) @ scaled
+            direction = direction / (mx.linalg.norm(direction) + 1e-12)
+        return cls(mean_row, column_scales, direction, mx.maximum((scaled @ direction).std(), 1))
+
+    def apply(self, rows: mx.array) -> mx.array:
+        scaled = (rows.astype(mx.float32) - self.mean_row) / self.column_scales
+        excess = (scaled @ self.direction) * (1 - 1 / self.deviation)
+        return scaled - excess[:, None] * self.direction
 
 
 class Shortlist(nn.Module):
@@ -44,14 +74,12 @@ class Shortlist(nn.Module):
         # From a list, since a lazy `mx.arange` would be launched again in every compiled call.
         self._buckets = mx.array(list(range(self.size)), mx.uint32)
 
-        # Subtracting the mean row shifts all scores alike. Dividing each column by its standard
-        # deviation, which `__call__` undoes, keeps a few large columns from being clipped.
         stride = max(1, self.vocabulary_size // STATISTICS_ROWS)
         sample = _rows(output, mx.arange(0, self.vocabulary_size, stride))
-        dtype, sample = sample.dtype, sample.astype(mx.float32)
-        mean_row, deviations = sample.mean(axis=0), sample.std(axis=0)
-        smallest = deviations.mean() / 4 + 1e-6  # a column may be constant in the sample
-        self.column_scales = mx.maximum(deviations, smallest).astype(dtype)
+        whitening, dtype = _Whitening.fit(sample), sample.dtype
+        self.column_scales = whitening.column_scales.astype(dtype)
+        self.projection = (whitening.column_scales * whitening.direction).astype(dtype)[:, None]
+        self.stretch = ((whitening.deviation - 1) * whitening.direction).astype(dtype)
 
         padded_size = math.ceil(self.vocabulary_size / self.size) * self.size
         token_ids = self._token_ids(mx.arange(padded_size))
@@ -65,8 +93,7 @@ class Shortlist(nn.Module):
             if chunks:
                 # MLX evaluates breadth first, and would otherwise dequantize many chunks at once.
                 ids = mx.depends(ids, chunks[-1])
-            rows = (_rows(output, ids).astype(mx.float32) - mean_row) / self.column_scales
-            parts = _quantize(rows, group_size, dtype)
+            parts = _quantize(whitening.apply(_rows(output, ids)), group_size, dtype)
             # Evaluating one part evaluates all three, so that none keeps the chunk's rows alive.
             chunks.append(mx.depends(parts, parts))
         self.weight, self.scales, self.biases = (
@@ -90,15 +117,21 @@ class Shortlist(nn.Module):
 
     def __call__(self, hidden: mx.array) -> tuple[mx.array, mx.array]:
         """From a hidden state [1, width], exact logits [1, size] and their distinct ids [size]."""
-        scaled = (hidden * self.column_scales).astype(self.scales.dtype)
+        copy = self.weight, self.scales, self.biases
         scores = mx.quantized_matmul(
-            scaled, self.weight, self.scales, self.biases, group_size=self.group_size, bits=BITS
+            self.undo_whitening(hidden), *copy, group_size=self.group_size, bits=BITS
         )
         if "bias" in self:
             scores = scores + self.bias
         best = scores.reshape(-1, self.size).argmax(axis=0)  # a column for each bucket
         ids = self._token_ids(best * self.size + self._buckets)
-        return self._exact_logits(hidden, ids), ids.astype(mx.int32)
+        return self._exact_logits(hidden, ids), ids.view(mx.int32)  # a cast would take a launch
+
+    def undo_whitening(self, hidden: mx.array) -> mx.array:
+        """The input that makes the whitened rows score as the true rows do, less a constant."""
+        hidden = hidden.astype(self.scales.dtype)
+        scaled: mx.array = hidden * self.column_scales + (hidden @ self.projection) * self.stretch
+        return scaled
 
     def _token_ids(self, rows: mx.array) -> mx.array:
         """The tokens that rows of the copy stand for. The rows that pad the copy to a multiple of
@@ -119,8 +152,10 @@ def _group_size(width: int) -> int | None:
     return next((size for size in GROUP_SIZES if width % size == 0), None)
 
 
-def _quantized_parts(output: Any) -> list[mx.array]:
-    return [output[name] for name in ("weight", "scales", "biases") if output.get(name) is not None]
+def _quantized_parts(output: Any, index: Any) -> tuple[mx.array, mx.array, mx.array | None]:
+    """Weight, scales and biases, each indexed alike. Only the affine mode has biases."""
+    biases = output.get("biases")
+    return output.weight[index], output.scales[index], None if biases is None else biases[index]
 
 
 def _layout(output: Any) -> dict[str, Any]:
@@ -130,7 +165,7 @@ def _layout(output: Any) -> dict[str, Any]:
 def _rows(output: Any, ids: mx.array) -> mx.array:
     """Those tokens' rows of the output layer, as floats."""
     if "scales" in output:
-        return mx.dequantize(*(part[ids] for part in _quantized_parts(output)), **_layout(output))
+        return mx.dequantize(*_quantized_parts(output, ids), **_layout(output))
     rows: mx.array = output.weight[ids]
     return rows
 
@@ -138,7 +173,7 @@ def _rows(output: Any, ids: mx.array) -> mx.array:
 def _exact_logits(output: Any, hidden: mx.array, ids: mx.array) -> mx.array:
     if "scales" in output:
         # With each row as a matrix of its own, one launch reads the chosen rows where they lie.
-        matrices = [part[:, None] for part in _quantized_parts(output)]
+        matrices = _quantized_parts(output, (slice(None), None))  # [vocabulary, 1, ...]
         first = mx.array(0, mx.uint32)  # the default index of `hidden` would take a launch
         logits = mx.gather_qmm(
             hidden, *matrices, lhs_indices=first, rhs_indices=ids, **_layout(output)
