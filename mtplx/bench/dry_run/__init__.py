@@ -1,0 +1,1 @@
+"""Builds a Mac's decode rounds without running them. docs/dry-run.md explains the method."""

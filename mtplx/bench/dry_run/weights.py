@@ -1,0 +1,99 @@
+"""Models at their true shapes whose weights take no memory."""
+
+import copy
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.utils import _get_classes
+
+from mtplx.bench.dry_run.shapes import Override, Precision, Shapes
+from mtplx.models.families.gemma import AssistantModule
+from mtplx.models.heads.mtp import HeadModule
+from mtplx.types import ModelError
+
+_evaluate = mx.eval  # mx.eval itself is replaced while a dry run loads or records
+
+
+def placeholders(like: Iterable[tuple[Sequence[int], mx.Dtype]]) -> list[mx.array]:
+    """Evaluated arrays of the given shapes and types, each a broadcast of a single zero.
+
+    They are evaluated so that a compiled function captures them as it captures real weights.
+    """
+    arrays = [mx.broadcast_to(mx.array(0, dtype), shape) for shape, dtype in like]
+    _evaluate(arrays)
+    return arrays
+
+
+def replace_with_placeholders(arrays: Sequence[mx.array]) -> None:
+    """Stands in for evaluating weights: each array is detached from its graph, in place."""
+    arrays = [array for array in arrays if array.ndim]
+    for array, blank in zip(arrays, placeholders((a.shape, a.dtype) for a in arrays), strict=True):
+        array[:] = blank  # assigning a whole array only rebinds it
+
+
+def parameters(module: Any) -> dict[str, mx.array]:
+    return dict(tree_flatten(module.parameters()))
+
+
+def model_config(shapes: Shapes) -> dict[str, Any]:
+    # TOML has no null, and some of mlx-lm's models require this key.
+    return {"rope_scaling": None, **copy.deepcopy(shapes.config)}
+
+
+def build_model(shapes: Shapes) -> Any:
+    """mlx-lm's own model, as its loader would return it."""
+    config = model_config(shapes)
+    try:
+        model_class, arguments_class = _get_classes(config)
+        model = model_class(arguments_class.from_dict(config))
+        return _convert(model, shapes.quantization, shapes.overrides)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"mlx-lm cannot build a model from this config: {error}") from error
+
+
+def build_head(shapes: Shapes, model: Any) -> dict[str, mx.array]:
+    """The tensors that a checkpoint would hold for the head of `model`, if it has one."""
+    if shapes.head is None:
+        return {}
+    if shapes.head.assistant:
+        assistant = AssistantModule(shapes.head.assistant)
+        return parameters(_convert(assistant, shapes.head.quantization))
+    args = model.get("language_model", model).args
+    # The head's block is of the same kind as the model's last, which has full attention.
+    block = type(model.layers[-1])(args, len(model.layers) - 1)
+    head = HeadModule(block, args.hidden_size, args.rms_norm_eps)
+    tensors = parameters(_convert(head, shapes.head.quantization))
+    return {f"mtp.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _convert(module: Any, default: Precision | None, overrides: Sequence[Override] = ()) -> Any:
+    """Quantize and cast a new module as mlx-lm's converter does, and drop its initial values."""
+    model_rule = getattr(module, "quant_predicate", None) or (lambda path, layer: True)
+    may_cast = getattr(module, "cast_predicate", None) or (lambda name: True)
+    patterns = [(re.compile(override.modules), override) for override in overrides]
+
+    def precision_of(path: str, layer: Any) -> Any:
+        if default is None or not hasattr(layer, "to_quantized"):
+            return False
+        for pattern, override in patterns:
+            if pattern.search(path):
+                return override.model_dump(exclude={"modules"})
+        if layer.weight.shape[-1] % default.group_size:
+            return False
+        rule = model_rule(path, layer)
+        return default.model_dump() if rule is True else rule
+
+    def stored_type(name: str, tensor: mx.array) -> mx.Dtype:
+        is_float = mx.issubdtype(tensor.dtype, mx.floating)
+        return mx.bfloat16 if is_float and may_cast(name) else tensor.dtype
+
+    nn.quantize(module, class_predicate=precision_of)
+    tensors = parameters(module)
+    blanks = placeholders((t.shape, stored_type(name, t)) for name, t in tensors.items())
+    module.update(tree_unflatten(list(zip(tensors, blanks, strict=True))))
+    module.eval()
+    return module
