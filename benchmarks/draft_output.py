@@ -21,13 +21,14 @@ import numpy as np
 import mtplx
 from mtplx.bench import workloads
 from mtplx.commands.output import print_table
+from mtplx.forge.teacher import Teacher
 from mtplx.kernels.interface import Span, to_numpy
 from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.model import Model
 from mtplx.models.families import family_for
-from mtplx.models.heads.mtp import Head
+from mtplx.models.heads.base import Head
 from mtplx.models.heads.shortlist import BITS, SHORTLIST_SIZE, Shortlist
-from mtplx.models.target import Segment
+from mtplx.models.target import ForwardBatch
 
 REPLY_TOKENS = 160
 SHORTLIST_SIZES = (512, 1024, SHORTLIST_SIZE)
@@ -113,8 +114,9 @@ def rounded_head(model: Model, bits: int) -> Head:
             matrix = mx.dequantize(*mx.quantize(matrix, 64, bits), group_size=64, bits=bits)
         weights[stem + "weight"] = matrix
     object.__setattr__(source, "load", lambda: weights)
-    family, loaded = family_for(model.files.checkpoint.config), model.loaded
-    return family.head(source, loaded.target, loaded.backend, 8)  # 8 bits, for the CPU kernels
+    family, target = family_for(model.files.checkpoint.config), Teacher.of(model.loaded).target
+    # The CPU kernels then hold the rounded values in 8 bits.
+    return family.head(source, target, model.platform, family.quantization(8))
 
 
 def hidden_states(model: Model, heads: list[Head], text: Text) -> list[mx.array]:
@@ -122,16 +124,19 @@ def hidden_states(model: Model, heads: list[Head], text: Text) -> list[mx.array]
     of the reply after its first. Each is [positions, width]."""
     target, start = model.loaded.target, len(text.prompt)
     tokens = mx.array(text.prompt + text.reply[:-1])
-    segments = [Segment(target.new_cache(), len(tokens))]
-    features = target.forward(tokens, segments, heads[0].taps if heads else ())
-    found = [features.hidden[start:]]
+    span, layers = Span(target.new_cache(), len(tokens), 0), heads[0].hidden_layers if heads else ()
+    hidden = target.forward(ForwardBatch(tokens, [span], hidden_layers=layers)).hidden
+    assert hidden
+    found = [hidden.final[start:]]
     for head in heads:
-        states, cache = head.read(features), head.new_cache(segments[0].cache)
-        head.fill(tokens[1:start], states[: start - 1], [Span(cache, start - 1)])
+        states, cache = head.read(hidden), head.new_cache(span.cache)
+        head.fill(tokens[1:start], states[: start - 1], [Span(cache, start - 1, 0)])
         rows: list[Any] = []
         for row in range(start, len(tokens)):
-            step = head.step(tokens[row : row + 1], states[row - 1 : row], [Span(cache, 1)])
-            rows.append(step.output_input)
+            step = head.step(
+                tokens[row : row + 1], states[row - 1 : row], [Span(cache, 1, row - 1)]
+            )
+            rows.append(step.features)
         found.append(mx.concatenate(rows))
     mx.eval(found)
     return found
@@ -172,7 +177,7 @@ def choices(model: Model, logits: Any, first_position: int, share: float = 1.0) 
     columns = [logits.argmax(axis=-1)]
     for seed in range(SEEDS):
         params = [sampled._replace(key=noise_key(seed, position)) for position in positions]
-        columns.append(to_numpy(model.loaded.backend.sample(array, params)[0]))
+        columns.append(to_numpy(model.platform.sampler.sample(array, params)[0]))
     return np.stack(columns, axis=1)
 
 
@@ -234,7 +239,11 @@ def texts_by_kind(model: Model) -> dict[str, list[Text]]:
 def measure(model: Model, texts: dict[str, list[Text]]) -> Iterator[dict[str, str]]:
     loaded = model.loaded
     all_ids = mx.arange(loaded.vocabulary_size)
-    matrix = to_numpy(loaded.backend.output_rows(loaded.target.output, all_ids))
+    matrix = to_numpy(
+        Teacher.of(model.loaded).operations.output_rows(
+            Teacher.of(model.loaded).target.output, all_ids
+        )
+    )
     shortlist = BatchedShortlist(matrix)
     heads = {f"{bits}-bit head": rounded_head(model, bits) for bits in HEAD_BITS if loaded.head}
     draft_temperature = model.options().speculation.draft_temperature

@@ -10,10 +10,10 @@ import numpy as np
 from mlx_lm.utils import load_model
 
 from mtplx.bench import peers, workloads
-from mtplx.kernels.interface import to_numpy
+from mtplx.kernels.interface import Span, to_numpy
 from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.model import Model
-from mtplx.models.target import Segment
+from mtplx.models.target import ForwardBatch
 from mtplx.tuning.results import Row
 
 TOKENS, LIKELIEST = 96, 100
@@ -60,10 +60,12 @@ def divergences(model: Model, llama_url: str) -> Iterator[Row]:
         ids = np.array([[top["id"] for top in step["top_logprobs"]] for step in steps])
         theirs = np.exp([[top["logprob"] for top in step["top_logprobs"]] for step in steps])
         tokens = mx.array(prompt + reply["tokens"][:-1])
-        hidden = target.forward(tokens, [Segment(target.new_cache(), len(tokens))]).hidden
+        span = Span(target.new_cache(), len(tokens), 0)
+        own_logits = target.forward(ForwardBatch(tokens, [span], range(len(tokens)))).logits
+        assert own_logits is not None
         exact, ours = (
             np.take_along_axis(_probabilities(logits[len(prompt) - 1 :]), ids, -1)
-            for logits in (reference(tokens), target.logits(hidden))
+            for logits in (reference(tokens), own_logits)
         )
         sides["mtplx"] += list(_divergence(exact, ours))
         sides["llama.cpp"] += list(_divergence(exact, theirs))

@@ -12,8 +12,9 @@ from typing import Any
 import mtplx
 from mtplx.bench.workloads import NEW_TEXT
 from mtplx.commands.output import print_table
-from mtplx.engine.sequence import Sequence
-from mtplx.kernels.cpu.backend import CpuBackend
+from mtplx.engine.output.processor import OutputProcessor
+from mtplx.engine.round.batch import InFlight
+from mtplx.kernels.cpu.registry import CpuKernels
 from mtplx.server.guards import Access
 from mtplx.server.run import bind, http_server
 from mtplx.server.service import Service
@@ -35,45 +36,46 @@ class Stopwatch:
 
     def __init__(self, model: mtplx.Model) -> None:
         self.spent: Counter[str] = Counter()  # nanoseconds
-        self._backend, engine = model.loaded.backend, model.engine
-        self._step, self._propose = engine.step, engine.drafter.propose
-        self._ended: tuple[int, int] | None = None
+        self._platform, engine = model.platform, model.engine
+        self._finish, self._propose = engine.finish, engine.drafters.propose
+        self._ended: tuple[int, int, int, int] | None = None
         self._own = 0  # spent reading the kernels' clocks, which a real round does not do
         self.http_clock: Callable[[], int] = lambda: 0
-        append = Sequence._append
+        take_pieces = OutputProcessor.take_pieces
 
-        def timed_append(sequence: Sequence, token: int) -> str:
-            started, text = time.perf_counter_ns(), append(sequence, token)
+        def timed_take_pieces(output: OutputProcessor) -> Any:
+            started, pieces = time.perf_counter_ns(), take_pieces(output)
             self.spent["detokenize"] += time.perf_counter_ns() - started
-            return text
+            return pieces
 
-        timed = (engine, "step", self.step), (engine.drafter, "propose", self.propose)
-        for owner, name, function in (*timed, (Sequence, "_append", timed_append)):
+        timed = (engine, "finish", self.finish), (engine.drafters, "propose", self.propose)
+        for owner, name, function in (*timed, (OutputProcessor, "take_pieces", timed_take_pieces)):
             setattr(owner, name, function)
 
     def _kernels(self) -> tuple[int, int]:
-        assert isinstance(self._backend, CpuBackend)
-        started, seconds = time.perf_counter_ns(), self._backend.library.seconds()
+        kernels = self._platform.kernels
+        assert isinstance(kernels, CpuKernels)
+        started, seconds = time.perf_counter_ns(), kernels.library.seconds()
         sampling = seconds.pop("Sample", 0)
         reading = int(1e9 * sum(seconds.values())), int(1e9 * sampling)
         self._own += time.perf_counter_ns() - started
         return reading
 
-    def propose(self, sequences: list[Sequence], limits: Any) -> Any:
-        before, drafts = self._kernels()[0], self._propose(sequences, limits)
-        # One sync more than a real round has.
-        self._backend.evaluate([draft.tokens for draft in drafts], brief=True)
-        self.spent["draft"] += (self._kernels()[0] - before) * sequences[0].decoding
+    def propose(self, budgets: Any) -> Any:
+        before, drafts = self._kernels()[0], self._propose(budgets)
+        # One wait more than a real round has.
+        self._platform.device.wait([draft.tokens for draft in drafts.values()], brief=True)
+        self.spent["draft"] += self._kernels()[0] - before
         return drafts
 
-    def step(self, sequences: list[Sequence]) -> Any:
-        counted, before, pieces = sequences[0].decoding, self._kernels(), self._step(sequences)
-        after, ended = self._kernels(), (time.perf_counter_ns() - self._own, self.http_clock())
-        if counted and self._ended:
-            self.spent.update(passes=after[0] - before[0], sample=after[1] - before[1], rounds=1)
-            self.spent.update(whole=ended[0] - self._ended[0], HTTP=ended[1] - self._ended[1])
+    def finish(self, in_flight: InFlight) -> Any:
+        outputs = self._finish(in_flight)
+        ended = (*self._kernels(), time.perf_counter_ns() - self._own, self.http_clock())
+        if self._ended and not in_flight.has_prefill:
+            parts = zip(("passes", "sample", "whole", "HTTP"), self._ended, ended, strict=True)
+            self.spent.update({name: after - before for name, before, after in parts}, rounds=1)
         self._ended = ended
-        return pieces
+        return outputs
 
     def row(self) -> dict[str, str]:
         spent, self.spent = self.spent, Counter()
@@ -87,7 +89,7 @@ def main() -> None:
     model, rows = mtplx.load(*sys.argv[1:2]), []
     options = replace(model.options(ignore_eos=True), speculation=replace(fixed(model, 1), depth=0))
     prompt = (model.encode(NEW_TEXT[0].content) * 8)[:128]
-    costs = measure_costs(model.new_engine(), prompt, options, 10).by_rows
+    costs = measure_costs(model, prompt, options, 10).by_rows
     print("Pass, by rows:", ", ".join(f"{n}: {s / costs[1]:.2f}x" for n, s in costs.items()))
     watch, listener = Stopwatch(model), bind("127.0.0.1", 0)
     server = http_server(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
@@ -100,7 +102,7 @@ def main() -> None:
             subprocess.run([sys.executable, "-c", CLIENT, url, mode, str(text)], check=True)
         rows.append({"mode": mode, **watch.row()})
     server.should_exit = True
-    service.scheduler.stop()
+    service.engine_thread.stop()
     print("Milliseconds a round. HTTP is its own thread's processor time, beside the rest.")
     print_table(rows, list(rows[0]))
 

@@ -44,7 +44,7 @@ if __name__ == "__main__":
             model.options(json_schema=schema, depth=2),
         )
         alone = replace(options, speculation=model.options(depth=2).speculation)
-        results = [model.engine.generate(prompt, each) for each in (alone, options)]
+        results = [model.generate_afresh(prompt, each) for each in (alone, options)]
         assert results[0].tokens == results[1].tokens
         valid += jsonschema.Draft202012Validator(schema).is_valid(json.loads(results[1].text))
         totals = {

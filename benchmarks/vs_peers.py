@@ -25,7 +25,8 @@ from servers import CONTEXT, llama_server, mtplx_serve
 import mtplx
 from mtplx.bench import peers, workloads
 from mtplx.commands.output import print_table
-from mtplx.kernels.cpu.backend import thread_count
+from mtplx.forge.teacher import Teacher
+from mtplx.kernels.cpu.device import thread_count
 from mtplx.kernels.cpu.modules import PackedMatrix
 from mtplx.tuning.results import Row, interval
 from mtplx.tuning.statistics import median
@@ -90,7 +91,11 @@ class Race:
             self.sides[name] = peers.server_side(self.urls[name], cache_prompt=False)
         for side in self.sides.values():
             list(side([{"role": "user", "content": "Count to ten."}], Options(max_tokens=32)))
-        matrices = [m for m in self.model.loaded.target.model.modules() if type(m) is PackedMatrix]
+        matrices = [
+            m
+            for m in Teacher.of(self.model.loaded).target.model.modules()
+            if type(m) is PackedMatrix
+        ]
         self.weights = {"mtplx": sum(m.matrix.bytes for m in matrices)}
         self.weights["llama.cpp"] = arguments.gguf.stat().st_size
 

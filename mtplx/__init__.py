@@ -31,7 +31,11 @@ __all__ = [
 
 def load(model: str | os.PathLike[str] | None = None, **options: Any) -> "Model":
     """Load a pack, Hub id or folder. `options` become the defaults of every generation."""
-    from mtplx.model import LoadConfig, Model
+    from mtplx.machine import check_platform
+
+    check_platform()  # before MLX is imported, which fails obscurely on a Mac that it does not suit
+    from mtplx.load_config import LoadConfig
+    from mtplx.model import Model
     from mtplx.settings import schema, sources
 
     return Model(LoadConfig(sources.parse(schema.ModelSettings, {"model": model, **options})))

@@ -101,8 +101,11 @@ class Speculation:
     p_min: float = 0.0
     sampling: str = "coupled"
     steering: Steering = "fixed"
+    # Whether "live" steering reads the head's confidences even on a GPU, where that is a wait.
+    reads_confidences: bool = False
     draft_temperature: float = 1.0  # as a share of the target's
     draft_vocab: int = 0  # how many of the low token ids a head drafts from; 0 is all
+    uses_shortlist: bool = True  # whether a head that has a shortlist drafts from it
     greedy_fence: int = GREEDY_FENCE  # 0 lifts it
     grammar: Grammar | None = None  # for drafts only
 

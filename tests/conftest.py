@@ -5,9 +5,9 @@ import signal
 import mlx.core as mx
 import pytest
 
-import mtplx
 from mtplx.settings.schema import SETTINGS
 from tests.support import tiny
+from tests.support.models import load, load_stock
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
 mx.set_default_device(mx.cpu)
@@ -24,30 +24,12 @@ def _no_user_config(tmp_path_factory):
     os.environ["MTPLX_CONFIG"] = str(tmp_path_factory.mktemp("none") / "config.toml")
 
 
-@pytest.fixture(autouse=True)
-def steady_costs(monkeypatch):
-    """No test may depend on the clock, so live control keeps to its default costs."""
-    monkeypatch.setattr(
-        "mtplx.engine.drafting.cost_model.CostModel.observe", lambda *arguments: None
-    )
-
-
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     path = tmp_path / "config" / "config.toml"
     path.parent.mkdir()
     monkeypatch.setenv("MTPLX_CONFIG", str(path))
     return path
-
-
-def load_stock(folder, **options):
-    """As a Mac loads it: stock MLX operations, and a GPU's bursts of drafts."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MTPLX_KERNELS", "off")
-        model = mtplx.load(folder, **options)
-    model.loaded.backend.on_gpu = True
-    model.engine.use(model.loaded)
-    return model
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +46,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(checkpoint):
-    return mtplx.load(checkpoint("llama"))
+    return load(checkpoint("llama"))
 
 
 @pytest.fixture(scope="session", params=["kernels", "mac"])
@@ -75,7 +57,7 @@ def model(request, checkpoint, llama):
 
 @pytest.fixture(scope="session")
 def real():
-    return mtplx.load("smollm2-135m")
+    return load("smollm2-135m")
 
 
 @pytest.fixture

@@ -15,9 +15,10 @@ import mlx.core as mx
 import pytest
 
 import mtplx
-from mtplx import files, kernels
+from mtplx import files
 from mtplx.engine.grammar import MAX_GRAMMAR_LENGTH, MAX_GRAMMAR_RULES, MAX_SCHEMA_LENGTH
 from mtplx.kernels.cpu import build, packing
+from mtplx.kernels.platform import select_platform
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.server.guards import MAX_BODY_BYTES, MAX_MARKS
 from mtplx.settings.config_file import read_config
@@ -161,7 +162,7 @@ def test_chat_templates_run_in_a_sandbox(tmp_path, template):
 @linux
 def test_a_full_disk_loses_nothing(checkpoint, config, tmp_path):
     """No file may grow past 256 bytes."""
-    kernels.select_backend()
+    select_platform()
     config.write_text("seed = 1\n")
     full = {"limits": [(resource.RLIMIT_FSIZE, 256)]}
     done = capped("tune", "--model", checkpoint(), "--budget", 1, "--depths", 1, **full)
@@ -189,7 +190,7 @@ def test_a_home_that_cannot_be_written(cli, checkpoint, tmp_path, monkeypatch, c
 
 @linux
 def test_two_first_runs_at_once_compile_once(tmp_path, monkeypatch):
-    library, built = kernels.select_backend().library, []
+    library, built = select_platform().kernels.library, []
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
     monkeypatch.setattr(build.importlib.util, "module_from_spec", lambda spec: library)
     checks, is_sound = [], build._is_sound

@@ -16,8 +16,8 @@ from mtplx.forge.work import Work
 from mtplx.models import converted
 from mtplx.settings.config_file import read_config
 from mtplx.settings.schema import SETTINGS
-from tests.conftest import load_stock
-from tests.models.test_families import draft_logits
+from tests.support.logits import draft_logits
+from tests.support.models import load_stock
 from tests.support.scripted import server_process
 
 FROZEN = Path(__file__).parent / "frozen"

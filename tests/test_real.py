@@ -9,8 +9,8 @@ from mlx_lm.utils import load_model
 
 import mtplx
 from mtplx.bench.workloads import CODE, NEW_TEXT, RECITAL, REFACTOR
-from mtplx.models.target import Segment
 from mtplx.stats import Stats
+from tests.support.logits import target_pass
 
 pytestmark = [
     pytest.mark.real,
@@ -22,11 +22,11 @@ pytestmark = [
 
 
 def test_logits_match_stock_mlx_lm(real):
-    tokens, target = mx.array(real.encode("Why is the sky blue?")[-16:]), real.loaded.target
+    tokens = real.encode("Why is the sky blue?")[-16:]
     stock, _ = load_model(real.files.checkpoint.folder)
     stock.set_dtype(mx.float32)
-    theirs = stock(tokens[None])[0]
-    ours = target.logits(target.forward(tokens, [Segment(target.new_cache(), len(tokens))]).hidden)
+    theirs = stock(mx.array([tokens]))[0]
+    ours = target_pass(real, tokens, real.loaded.target.new_cache()).logits
     theirs, ours = (x - mx.logsumexp(x, -1, keepdims=True) for x in (theirs, ours))
     assert (mx.exp(theirs) * (theirs - ours)).sum(-1).mean() < 0.005  # nats, with our 8-bit weights
 

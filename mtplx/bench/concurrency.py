@@ -1,18 +1,17 @@
 """Several replies that share each pass, against one alone."""
 
-import time
 from dataclasses import replace
 
-import mlx.core as mx
-
 from mtplx.bench.base import Bench
-from mtplx.engine.round.engine import Engine
-from mtplx.engine.sequence import Sequence
+from mtplx.engine.job import Job
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
+from mtplx.model import Model
 from mtplx.stats import Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
-from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing
+from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing, run_until
 
 STREAMS = (1, 2, 4)
 
@@ -20,25 +19,42 @@ STREAMS = (1, 2, 4)
 class Side:
     """Works through every prompt, a fixed number at a time."""
 
-    def __init__(self, engine: Engine, sequences: list[Sequence], streams: int) -> None:
-        self._engine, self.sequences, self._streams = engine, sequences, streams
-        self._done = 0
+    def __init__(self, model: Model, jobs: list[Job], streams: int) -> None:
+        self.jobs, self._streams, self._clock = jobs, streams, model.clock
+        scheduler = Scheduler(default_chunk_tokens(model.platform.device), streams)
+        self._batcher = Batcher(model.new_engine(), scheduler)
+        self._timed_tokens = 0
+        for job in jobs:
+            self._batcher.add(job)
 
-    def turn(self, goal: int) -> Timing | None:
-        """Prompts are read off the clock. Once too few replies are left, the side runs no more."""
-        before, seconds = self._done, 0.0
-        while self._done < goal:
-            running = [each for each in self.sequences if not each.ended][: self._streams]
-            if len(running) < self._streams:
+    def time_until(self, goal: int) -> Timing | None:
+        """Only rounds in which every stream decodes are timed. Once too few replies are left, the
+        side runs no more."""
+        before, seconds = self._timed_tokens, 0.0
+        while self._timed_tokens < goal:
+            run_until(self._batcher, lambda: self._is_full() or self._is_exhausted())
+            if self._is_exhausted():
                 return None
-            if prompts := [sequence for sequence in running if not sequence.decoding]:
-                self._engine.step(prompts)
-                mx.synchronize()
-                continue
-            started = time.perf_counter()
-            self._done += sum(len(piece.tokens) for piece in self._engine.step(running))
-            seconds += time.perf_counter() - started
-        return Timing(self._done - before, seconds)
+            seconds += self._decode(goal - self._timed_tokens)
+        return Timing(self._timed_tokens - before, seconds)
+
+    def _decode(self, tokens: int) -> float:
+        before, started = self._generated(), self._clock()
+        run_until(
+            self._batcher, lambda: self._generated() >= before + tokens or not self._is_full()
+        )
+        self._timed_tokens += self._generated() - before
+        return self._clock() - started
+
+    def _generated(self) -> int:
+        return sum(job.output.stats.generated_tokens for job in self.jobs)
+
+    def _is_full(self) -> bool:
+        decoding = [job for job in self.jobs if job.sequence.is_decoding and not job.has_ended]
+        return len(decoding) == self._streams
+
+    def _is_exhausted(self) -> bool:
+        return len([job for job in self.jobs if not job.has_ended]) < self._streams
 
 
 def concurrency(bench: Bench) -> list[Row]:
@@ -49,15 +65,14 @@ def concurrency(bench: Bench) -> list[Row]:
     named, sides = {"plain": PLAIN, "auto": bench.drafting(generation_mode="auto")}, {}
     for streams in counts:
         for name, speculation in named.items():
-            engine, options = model.new_engine(), replace(bench.options(), speculation=speculation)
-            sides[streams, name] = Side(
-                engine, [engine.start(p, options) for p in prompts], streams
-            )
+            options = replace(bench.options(), speculation=speculation)
+            jobs = [model.new_job(prompt, options) for prompt in prompts]
+            sides[streams, name] = Side(model, jobs, streams)
     samples: list[dict[tuple[int, str], Timing]] = []
     bench.progress("Timing in turns")
     while True:
         turns = {
-            key: side.turn((len(samples) + 1) * TOKENS_PER_SAMPLE * counts[-1] // 2)
+            key: side.time_until((len(samples) + 1) * TOKENS_PER_SAMPLE * counts[-1] // 2)
             for key, side in sides.items()
         }
         if not (sample := {key: turn for key, turn in turns.items() if turn}):
@@ -65,8 +80,11 @@ def concurrency(bench: Bench) -> list[Row]:
         samples.append(sample)
     rows = []
     for (streams, name), side in sides.items():
-        pairs = zip(side.sequences, sides[1, "plain"].sequences, strict=True)
-        total = sum((sequence.stats for sequence in side.sequences), Stats())
+        pairs = [
+            (ours.sequence, solo.sequence)
+            for ours, solo in zip(side.jobs, sides[1, "plain"].jobs, strict=True)
+        ]
+        total = sum((job.output.stats for job in side.jobs), Stats())
         rows.append(
             {
                 "streams": streams,

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from mtplx.bench.base import Bench
-from mtplx.kernels.stock import StockBackend
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.kernels.platform import stock_platform
 from mtplx.model import Model
 from mtplx.tuning import statistics
 from mtplx.tuning.race import PLAIN
@@ -27,8 +28,8 @@ def _ours(model: Model, speculation: Speculation) -> Side:
     engine = model.new_engine()
 
     def side(messages: list[Any], options: Options) -> Iterator[int]:
-        sequence = engine.start(model.encode(messages), replace(options, speculation=speculation))
-        return (sequence.stats.generated_tokens for _ in engine.stream(sequence))
+        job = model.new_job(model.encode(messages), replace(options, speculation=speculation))
+        return (job.output.stats.generated_tokens for _ in Batcher(engine).stream(job))
 
     return side
 
@@ -41,22 +42,25 @@ def mlx_lm_side(model: Model) -> Side:
 
     from mtplx.models.families import family_for
 
-    files, backend = model.files, StockBackend()
-    classes = family_for(files.checkpoint.config).classes
+    files, platform = model.files, stock_platform()
+    family, on_gpu = family_for(files.checkpoint.config), platform.device.is_asynchronous
     weights, config = load_model(
         files.checkpoint.folder,
         lazy=True,
-        get_model_classes=classes,
+        get_model_classes=family.classes,
         trust_remote_code=files.trust_remote_code,
     )
-    if not backend.on_gpu:
+    if not on_gpu:
         weights.set_dtype(mx.float32)  # its faster type there
-    backend.prepare(weights, None if "quantization" in config else files.bits)
+    platform.kernels.prepare(
+        weights, None if "quantization" in config else family.quantization(files.bits)
+    )
+    platform.device.materialize(weights)
 
     def side(messages: list[Any], options: Options) -> Iterator[int]:
-        s, tokenizer = options.sampling, model.loaded.tokenizer.wrapped
+        s, tokenizer = options.sampling, model.tokenizer.wrapped
         sampler = make_sampler(temp=s.temperature, top_p=s.top_p, min_p=s.min_p, top_k=s.top_k)
-        limit = (options.max_tokens or -1) if backend.on_gpu else SLOW_PEER_TOKENS
+        limit = (options.max_tokens or -1) if on_gpu else SLOW_PEER_TOKENS
         replies = stream_generate(
             weights, tokenizer, model.encode(messages), limit, sampler=sampler
         )
@@ -132,7 +136,7 @@ def peers(bench: Bench) -> list[Row]:
     for number, (_, content) in enumerate(prompts):
         bench.progress(f"Prompt {number + 1} of {len(prompts)}")
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        skips = number >= SLOW_PEER_PROMPTS and not model.loaded.backend.on_gpu
+        skips = number >= SLOW_PEER_PROMPTS and not model.platform.device.is_asynchronous
         names = [name for name in sides if not (skips and name == "mlx-lm")]
         order = names[number % len(names) :] + names[: number % len(names)]
         samples.append({name: decode_time(sides[name](messages, options)) for name in order})

@@ -38,7 +38,7 @@ def chat(system: str | None, **given: Any) -> None:
             try:
                 prompt = model.encode(asked)
                 reply = answer(model, prompt)
-                history = [*asked, whole_reply(model.loaded.tokenizer, prompt, reply.text)]
+                history = [*asked, whole_reply(model.tokenizer, prompt, reply.text)]
             except KeyboardInterrupt:
                 click.echo("\nStopped. That turn is forgotten.", err=True)
             except ContextError as error:

@@ -14,7 +14,8 @@ from mtplx.paths import PACKS
 from mtplx.settings import parsers
 
 if TYPE_CHECKING:
-    from mtplx.model import LoadConfig, Model
+    from mtplx.load_config import LoadConfig
+    from mtplx.model import Model
 
 # The sections of the schema that apply to any command that generates text.
 MODEL_SETTINGS = ("load", "drafting", "sampling", "reply")
@@ -106,7 +107,7 @@ def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":
     from mtplx.settings.sources import from_flags
 
     settings = from_flags(ModelSettings, given)  # first, so that a mistake does not wait for MLX
-    from mtplx.model import LoadConfig
+    from mtplx.load_config import LoadConfig
 
     return LoadConfig(settings, **how)
 

@@ -1,1 +1,1 @@
-"""The round that every command drives: plan, draft, verify, commit."""
+"""From a request to its text: scheduling, drafting, the round, caching and output."""

@@ -1,115 +1,126 @@
 """Penalties, grammar masks and the reasoning budget. Each row sees only the tokens before it."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mtplx.engine.grammar import Matcher
+from mtplx.engine.output.reasoning import ReasoningState
+from mtplx.engine.request import Request
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import OptionError, Options, Penalties
 
 REPETITION_WINDOW = 64  # tokens, as in llama.cpp
-THINKING_LOOKBACK = 8  # a template that opens the thinking block does so within this many tokens
 
 
-class ReasoningState(NamedTuple):
-    """Where a reply stands in its thinking block."""
-
-    opener: int | None
-    closer: tuple[int, ...]
-    open: bool = False
-    spent: int = 0
-    closing: int = 0  # tokens of the closer written so far
-
-    def after(self, token: int) -> "ReasoningState":
-        if not self.open:
-            return self._replace(open=token == self.opener)
-        closing = self.closing + 1 if token == self.closer[self.closing] else 0
-        if closing == len(self.closer):
-            return self._replace(open=False, closing=0)
-        return self._replace(spent=self.spent + 1, closing=closing)
-
-
-def thinking_after(prompt: Sequence[int], tokenizer: Tokenizer) -> ReasoningState:
-    opener = tokenizer.wrapped.think_start_tokens
-    state = ReasoningState(opener[0] if opener else None, tokenizer.wrapped.think_end_tokens or ())
-    for token in prompt[-THINKING_LOOKBACK:]:
-        state = state.after(token)
-    return state._replace(spent=0)
+def needs_logits_processor(options: Options) -> bool:
+    has_budget = options.reasoning_budget >= 0
+    return bool(options.grammar) or has_budget or options.penalties != Penalties()
 
 
 class LogitsProcessor:
-    @staticmethod
-    def apply_to(options: Options) -> bool:
-        return bool(
-            options.grammar or options.reasoning_budget >= 0 or options.penalties != Penalties()
-        )
+    """It knows the confirmed tokens. A round's rows also depend on unconfirmed ones: the draft, or
+    the token that the round before is still sampling. Penalties take those on the device, so they
+    add no wait. Masks need them on the host."""
 
     def __init__(
-        self, options: Options, prompt: list[int], tokenizer: Tokenizer, size: int
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        vocabulary_size: int,
+        reasoning: Callable[[], ReasoningState],
     ) -> None:
+        """`reasoning` gives the output processor's state after the confirmed tokens."""
+        options = request.options
         self._penalties, self._budget = options.penalties, options.reasoning_budget
-        self._matcher = Matcher(options.grammar, tokenizer, size) if options.grammar else None
-        self._thinking = thinking_after(prompt, tokenizer)
-        self._recent = prompt[-REPETITION_WINDOW:]
-        self._counts = np.zeros(size, np.int32)  # of each token in the reply
-        self._bias = np.zeros(size, np.float32)
-        for token, bias in self._penalties.logit_bias.items():
-            if token >= size:
-                raise OptionError(f"logit_bias names token {token}, and the model has {size}.")
-            self._bias[token] = bias
-        self._offsets = self._bias.copy()  # the bias less the penalties
+        self._size, self._reasoning = vocabulary_size, reasoning
+        self._matcher = None
+        if options.grammar:
+            self._matcher = Matcher(options.grammar, tokenizer, vocabulary_size)
+        self._recent = list(request.prompt[-REPETITION_WINDOW:])
+        self._counts = np.zeros(vocabulary_size, np.float32)  # of each token in the reply
+        self._bias = _bias_vector(self._penalties, vocabulary_size)
 
     @property
     def constraint(self) -> Matcher | None:
-        """The grammar holds for the answer, not for the thinking before it."""
-        return None if self._thinking.open else self._matcher
+        """The grammar, while it applies. It holds for the answer, and not for the reasoning."""
+        return None if self._reasoning().is_open else self._matcher
 
-    def advance(self, token: int) -> None:
-        if self.constraint:
-            self.constraint.advance(token)
-        # Once a grammar holds, a marker is only more of its text.
-        if not self.constraint:
-            self._thinking = self._thinking.after(token)
-        self._recent = [*self._recent[1 - REPETITION_WINDOW :], token]
-        self._count(token, 1)
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Take a round's confirmed tokens, before the output processor has them."""
+        reasoning = self._reasoning()
+        for token in tokens:
+            reasoning = self._step(reasoning, token)
+            self._counts[token] += 1
+        self._recent = [*self._recent, *tokens][-REPETITION_WINDOW:]
 
-    def _count(self, token: int, change: int) -> None:
-        self._counts[token] += change
-        count, penalties = int(self._counts[token]), self._penalties
-        self._offsets[token] = (
-            self._bias[token] - count * penalties.frequency - (count > 0) * penalties.presence
-        )
+    def _step(self, reasoning: ReasoningState, token: int) -> ReasoningState:
+        if self._matcher and not reasoning.is_open:
+            self._matcher.advance(token)
+        return reasoning.after(token)
 
-    def adjust(self, logits: mx.array, drafts: list[int]) -> mx.array:
-        """Logits [1 + drafts, vocabulary], each row as it would be in plain decoding."""
-        saved = self._thinking, self._recent, self._matcher.consumed if self._matcher else 0
-        offsets, windows = [self._row()], [self._recent]
+    def may_mask(self, num_unconfirmed: int) -> bool:
+        """Whether a row may need a mask, if up to this many unconfirmed tokens come before it."""
+        reasoning = self._reasoning()
+        if self._matcher:
+            return True
+        if self._budget < 0 or (not reasoning.is_open and not num_unconfirmed):
+            return False
+        return reasoning.num_tokens + num_unconfirmed >= self._budget
+
+    def penalize(self, logits: mx.array, unconfirmed: mx.array) -> mx.array:
+        """`logits` are [rows, vocabulary]. The last row follows all of `unconfirmed`, and each row
+        before it follows one token less."""
+        logits, penalties = logits.astype(mx.float32), self._penalties
+        # How many of the unconfirmed tokens each row follows.
+        seen = range(len(unconfirmed) + 1 - len(logits), len(unconfirmed) + 1)
+        if penalties.repetition != 1:
+            padded = self._recent[:1] * (REPETITION_WINDOW - len(self._recent)) + self._recent
+            history = mx.concatenate([mx.array(padded, mx.int32), unconfirmed])
+            windows = mx.stack([history[count : count + REPETITION_WINDOW] for count in seen])
+            scores = mx.take_along_axis(logits, windows, axis=1)
+            lowered = mx.where(
+                scores > 0, scores / penalties.repetition, scores * penalties.repetition
+            )
+            logits = mx.put_along_axis(logits, windows, lowered, axis=1)
+        if not (penalties.frequency or penalties.presence):
+            return logits if self._bias is None else logits + self._bias
+        counts = mx.broadcast_to(mx.array(self._counts), logits.shape)
+        if len(unconfirmed):
+            follows = np.arange(len(unconfirmed)) < np.array(seen)[:, None]  # [rows, unconfirmed]
+            counts = counts.at[:, unconfirmed].add(mx.array(follows.astype(np.float32)))
+        offsets = (0 if self._bias is None else self._bias) - counts * penalties.frequency
+        return logits + mx.where(counts > 0, offsets - penalties.presence, offsets)
+
+    def mask(self, logits: mx.array, drafts: Sequence[int]) -> mx.array:
+        """Apply the grammar and the reasoning budget to `logits` [1 + drafts, vocabulary]."""
+        reasoning = self._reasoning()
+        consumed = self._matcher.consumed if self._matcher else 0
+        allowed = [self._allowed(reasoning)]
         for token in drafts:
-            self.advance(token)
-            offsets.append(self._row())
-            windows.append(self._recent)
-        for token in drafts:
-            self._count(token, -1)
-        self._thinking, self._recent, consumed = saved
+            reasoning = self._step(reasoning, token)
+            allowed.append(self._allowed(reasoning))
         if self._matcher:
             self._matcher.rewind(consumed)
-        logits = logits.astype(mx.float32)
-        if (penalty := self._penalties.repetition) != 1:
-            ids = mx.array([w + w[-1:] * (REPETITION_WINDOW - len(w)) for w in windows])
-            seen = mx.take_along_axis(logits, ids, axis=1)
-            lowered = mx.where(seen > 0, seen / penalty, seen * penalty)
-            logits = mx.put_along_axis(logits, ids, lowered, axis=1)
-        return logits + mx.array(np.stack(offsets))
+        return logits + mx.array(np.where(np.stack(allowed), np.float32(0), np.float32(-np.inf)))
 
-    def _row(self) -> Any:
-        thinking = self._thinking
-        if thinking.open and 0 <= self._budget <= thinking.spent:
-            row = np.full_like(self._offsets, -np.inf)
-            row[thinking.closer[thinking.closing]] = 0
-            return row
-        if self.constraint:
-            return np.where(self.constraint.allowed(), self._offsets, np.float32(-np.inf))
-        return self._offsets.copy()
+    def _allowed(self, reasoning: ReasoningState) -> Any:
+        """A boolean for each token of the vocabulary."""
+        if reasoning.is_open and 0 <= self._budget <= reasoning.num_tokens:
+            return np.arange(self._size) == reasoning.end_tokens[reasoning.num_end_tokens]
+        if self._matcher and not reasoning.is_open:
+            return self._matcher.allowed()
+        return np.ones(self._size, bool)
+
+
+def _bias_vector(penalties: Penalties, size: int) -> mx.array | None:
+    if not penalties.logit_bias:
+        return None
+    vector = np.zeros(size, np.float32)
+    for token, bias in penalties.logit_bias.items():
+        if token >= size:
+            raise OptionError(f"logit_bias names token {token}, and the model has {size}.")
+        vector[token] = bias
+    return mx.array(vector)

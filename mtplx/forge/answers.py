@@ -4,16 +4,21 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mtplx.engine.job import Job
+from mtplx.engine.round.batch import StepOutput
 from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.engine.sequence import Sequence
 from mtplx.forge.examples import Example, Stored
 from mtplx.forge.prompts import HELD_OUT_EVERY
 from mtplx.forge.start import aux_layers
+from mtplx.forge.teacher import Teacher
+from mtplx.kernels.interface import to_numpy
 from mtplx.model import Model
 from mtplx.models.target import HiddenStates
 from mtplx.types import Options, Sampling
@@ -32,72 +37,84 @@ Prompts = Callable[[int, bool], Iterator[list[int]]]  # from a seed, and whether
 
 @dataclass
 class _Answer:
+    job: Job
     held_out: bool
-    states: list[Any] = field(default_factory=list)
+    states: list[mx.array] = field(default_factory=list)  # each [rows, 1 + aux layers, width]
 
 
 class DataGenerator:
     def __init__(self, model: Model, prompts: Prompts, done: list[Stored]) -> None:
         """It goes on from the answers that are `done`, with other prompts."""
-        self._engine = Engine(model.loaded, model.context_window)
-        self._engine.taps = aux_layers(len(model.loaded.target.layers))
-        self._running: dict[Sequence, _Answer] = {}
+        target = Teacher.of(model.loaded).target
+        layers = aux_layers(len(target.layers))
+        self._model, self._answers = model, dict[Sequence, _Answer]()
         self.started, self._prompts = len(done), prompts(len(done), False)
-        first = sum(example.held_out for example in done)
+        first = len([example for example in done if example.held_out])
         self._held_out = itertools.islice(prompts(0, True), first, MAX_HELD_OUT)
-        self.tok_s = self._probe(min(PROBE_TOKENS, model.context_window - 1))
-        batch = min(MAX_BATCH, max(MIN_BATCH, self.tok_s * ANSWER_SECONDS // ANSWER_TOKENS))
-        self._batch, self._budget = int(batch), model.budget
-        width = model.loaded.target.model.args.hidden_size
-        self.token_bytes = 2 * width * (1 + len(self._engine.taps))
+        self.tok_s = self._measure_prefill(min(PROBE_TOKENS, model.context_window - 1))
+        self.token_bytes = 2 * target.args.hidden_size * (1 + len(layers))
+        batch_size = min(MAX_BATCH, max(MIN_BATCH, self.tok_s * ANSWER_SECONDS // ANSWER_TOKENS))
+        self._batcher = Batcher(
+            Engine(model.loaded, model.new_policy(), hidden_layers=layers),
+            Scheduler(default_chunk_tokens(model.platform.device), int(batch_size), model.budget),
+            on_step=self._record,
+        )
 
-    def _probe(self, tokens: int) -> float:
-        """The speed of reading a prompt, which a batch of answers cannot beat."""
+    def _measure_prefill(self, tokens: int) -> float:
+        """Its tokens a second, which a batch of answers cannot beat."""
         for _ in range(2):
             started = time.perf_counter()
-            self._engine.generate([0] * tokens, Options(max_tokens=1))
+            self._model.generate_afresh([0] * tokens, Options(max_tokens=1))
         return tokens / (time.perf_counter() - started)
 
-    def _has_room(self) -> bool:
-        longest = [s.stats.prompt_tokens + ANSWER_TOKENS for s in self._running]
-        needed = sum(map(self._budget.sequence, [*longest, MAX_PROMPT_TOKENS + ANSWER_TOKENS]))
-        return not longest or (len(longest) < self._batch and needed <= self._budget.caches)
-
-    def _start(self) -> None:
+    def _add_prompt(self) -> None:
         number, self.started = self.started, self.started + 1
         held_out = None if number % HELD_OUT_EVERY else next(self._held_out, None)
         temperature = 0 if held_out else TEMPERATURES[number % len(TEMPERATURES)]
         sampling = Sampling(temperature=temperature, top_k=20, seed=number)
         options = Options(sampling=sampling, max_tokens=ANSWER_TOKENS)
-        sequence = self._engine.start(held_out or next(self._prompts), options)
-        self._running[sequence] = _Answer(bool(held_out))
+        job = self._model.new_job(held_out or next(self._prompts), options)
+        self._answers[job.sequence] = _Answer(job, bool(held_out))
+        self._batcher.add(job)
+
+    def _record(self, output: StepOutput) -> None:
+        if output.hidden:
+            answer = self._answers[output.sequence]
+            if output.sequence.num_computed == len(output.hidden.final):
+                answer.states.clear()  # after a preemption, everything is computed again
+            answer.states.append(_states(output.hidden))
+            self._model.platform.device.dispatch(answer.states[-1:])
 
     def step(self) -> list[Example]:
         """One round. Returns the answers that it ended."""
-        if self._has_room():  # one at a time, so that they do not all end together
-            self._start()
-        sequences = list(self._running)
-        states = [_states(verdict.features) for verdict in self._engine.round(sequences)[1]]
-        mx.eval(states)
-        for sequence, rows in zip(sequences, states, strict=True):
-            self._running[sequence].states.append(np.array(rows))
-        return self._take([sequence for sequence in sequences if sequence.result])
+        # One prompt at a time, so that the answers do not all end together.
+        if not self._batcher.waiting and all(s.is_decoding for s in self._batcher.running):
+            self._add_prompt()
+        for _, event in self._batcher.step():
+            if isinstance(event, Exception):
+                raise event
+        return self._take([s for s, answer in self._answers.items() if answer.job.has_ended])
 
     def finish(self) -> list[Example]:
         """The answers under way, as far as they have got."""
-        return self._take(list(self._running))
+        self._batcher.drain()
+        examples = self._take(list(self._answers))
+        self._batcher.close()
+        return examples
 
     def _take(self, sequences: list[Sequence]) -> list[Example]:
         examples = []
         for sequence in sequences:
-            answer, prompt = self._running.pop(sequence), sequence.stats.prompt_tokens
-            if len(sequence.tokens) > prompt + 1 and prompt > 1:  # or there is nothing to draft
-                tokens, states = np.array(sequence.tokens), np.concatenate(answer.states)
-                examples.append(Example(tokens, states, prompt, answer.held_out))
+            answer, prompt_length = self._answers.pop(sequence), len(sequence.request.prompt)
+            num_states = sum(map(len, answer.states))
+            if num_states > prompt_length > 1:  # or there is nothing to draft
+                tokens = np.array(sequence.tokens[: num_states + 1])
+                states = to_numpy(mx.concatenate(answer.states))
+                examples.append(Example(tokens, states, prompt_length, answer.held_out))
         return examples
 
 
-def _states(features: HiddenStates) -> mx.array:
-    """Taps are stored normalised, as the head reads them, or they could overflow float16."""
-    taps = [mx.fast.rms_norm(tap, None, 1e-6) for _, tap in sorted(features.taps.items())]
-    return mx.stack([features.hidden, *taps], axis=1).astype(mx.float16)
+def _states(hidden: HiddenStates) -> mx.array:
+    """Auxiliary states are stored normalised, as the head reads them, or they could overflow."""
+    aux = [mx.fast.rms_norm(state, None, 1e-6) for _, state in sorted(hidden.aux.items())]
+    return mx.stack([hidden.final, *aux], axis=1).astype(mx.float16)

@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from mtplx.forge.examples import Example, Stored
+from mtplx.forge.teacher import Teacher
 from mtplx.forge.unroll import copy_levels, make_batch, unroll
 from mtplx.kernels.interface import to_numpy
 from mtplx.models.heads.mtp import HeadModule
-from mtplx.models.loader import LoadedModel
 
 DEPTH = 3
 SCALES = np.geomspace(0.25, 4, 49)
@@ -33,18 +33,16 @@ class Acceptance(NamedTuple):
     tokens_per_forward: float
 
 
-def draft(
-    head: HeadModule, model: LoadedModel, examples: list[Stored], common: Any
-) -> list[Drafts]:
+def draft(head: HeadModule, model: Teacher, examples: list[Stored], common: Any) -> list[Drafts]:
     """`common` is the head's draft vocabulary."""
     return [_draft(head, model, stored.read(), common) for stored in examples]
 
 
-def _draft(head: HeadModule, model: LoadedModel, example: Example, common: Any) -> Drafts:
-    training, ids = model.backend.training(), np.union1d(common, example.tokens)
+def _draft(head: HeadModule, model: Teacher, example: Example, common: Any) -> Drafts:
+    training, ids = model.operations, np.union1d(common, example.tokens)
     batch, levels = make_batch([example], model.target.embed), copy_levels(example, ids)
     states = mx.concatenate([batch.wanted, *unroll(head, batch, DEPTH, training)])
-    output = model.backend.output_rows(model.target.output, mx.array(ids))
+    output = model.operations.output_rows(model.target.output, mx.array(ids))
     scores = to_numpy(training.matmul(states, output, (False, True))).reshape(-1, *levels.shape)
     trunk, logits = scores[0], scores[1:] + to_numpy(head.copy_bonuses)[levels]
     logits[:, (levels == 0) & ~np.isin(ids, common)] = -np.inf

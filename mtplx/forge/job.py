@@ -17,9 +17,11 @@ from mtplx.forge.answers import MAX_PROMPT_TOKENS, DataGenerator, Prompts
 from mtplx.forge.examples import Example, Stored, add_shard, stored_in, tokens_by_frequency
 from mtplx.forge.pack import Card, rounded, write_pack
 from mtplx.forge.start import regress
+from mtplx.forge.teacher import Teacher
 from mtplx.forge.train import Trainer
 from mtplx.forge.work import Work, claim
-from mtplx.model import LoadConfig, Model
+from mtplx.load_config import LoadConfig
+from mtplx.model import Model
 from mtplx.models.families.llama import Llama
 from mtplx.tuning.prompts import Prompt
 from mtplx.types import ContextError, ModelError, OptionError
@@ -59,17 +61,17 @@ def forge(
         [prompt.content for prompt in own],
     )
     with claim(out, hashlib.sha256(repr(made_from).encode()).hexdigest(), started) as work:
-        job = Job(Model(load_config), work, 60 * minutes, report)
+        run = ForgeRun(Model(load_config), work, 60 * minutes, report)
         if end := work.answer_until(ANSWER_SHARE * 60 * minutes):
-            job.answer(_prompts(job.model, own), end)
-        card = job.train_and_write(out, "your prompts" if own else "built-in prompts")
+            run.answer(_prompts(run.model, own), end)
+        card = run.train_and_write(out, "your prompts" if own else "built-in prompts")
         if not keep_work:
             shutil.rmtree(work.folder)
     return card
 
 
 def _prompts(model: Model, own: Sequence[Prompt]) -> Prompts:
-    tokenizer = model.loaded.tokenizer
+    tokenizer = model.tokenizer
     if not own:
         if not tokenizer.template:
             raise OptionError(f"{model.name} has no chat template, so give it --prompts of text.")
@@ -91,9 +93,10 @@ def _prompts(model: Model, own: Sequence[Prompt]) -> Prompts:
     return functools.partial(prompts.own, [list(tokens) for tokens in dict.fromkeys(fitting)])
 
 
-class Job:
+class ForgeRun:
     def __init__(self, model: Model, work: Work, seconds: float, report: Report) -> None:
         self.model, self._work, self._seconds, self._report = model, work, seconds, report
+        self._teacher = Teacher.of(model.loaded)
 
     def _say(self, what: str) -> None:
         left = max(0, self._seconds - self._work.spent) / 60
@@ -103,7 +106,7 @@ class Job:
         """Goes over its time only while there is too little to train and test on."""
         work, done = self._work, list(stored_in(self._work.folder))
         generator = DataGenerator(self.model, source, done)
-        width = self.model.loaded.target.model.args.hidden_size
+        width = self._teacher.target.args.hidden_size
         data = max(0, end - work.spent) * generator.tok_s * generator.token_bytes
         work.check_room(data + CHECKPOINT_BYTES * width**2)
         sides, tokens = {e.held_out for e in done}, sum(len(e.tokens) for e in done)
@@ -128,13 +131,13 @@ class Job:
         loaded, stored = self.model.loaded, list(stored_in(self._work.folder))
         examples, held_out = ([e for e in stored if e.held_out == side] for side in (False, True))
         frequent = tokens_by_frequency(examples, loaded.vocabulary_size)
-        trainer, common = Trainer(loaded, examples, frequent), frequent[:DRAFT_VOCABULARY]
+        trainer, common = Trainer(self._teacher, examples, frequent), frequent[:DRAFT_VOCABULARY]
         self._train(trainer, examples, sum(e.rows for e in held_out))
         self._say("Evaluating")
         weights, drafts = dict(tree_flatten(trainer.head.parameters())), {}
         for name, bits in {"float": 0, "int8": 8, "int4": 4}.items():
             trainer.head.update(tree_unflatten(rounded(weights, bits) if bits else weights))
-            drafts[name] = evaluate.draft(trainer.head, loaded, held_out, common)
+            drafts[name] = evaluate.draft(trainer.head, self._teacher, held_out, common)
         scale, tokens = evaluate.calibrate(drafts["int8"]), sum(e.rows for e in examples)
         card = Card(
             trunk=self.model.files.pack.trunk(self.model.load_config.machine),
@@ -143,7 +146,7 @@ class Job:
             tokens=tokens,
             passes=trainer.rows / tokens,
             minutes=self._work.spent / 60,
-            machine=f"{self.model.load_config.machine} ({loaded.backend.description})",
+            machine=f"{self.model.load_config.machine} ({loaded.platform.description})",
             held_out=len(held_out),
             acceptance={name: evaluate.acceptance(each) for name, each in drafts.items()},
             confidence_scale=scale,
@@ -159,7 +162,7 @@ class Job:
         else:
             self._say("Fitting the head's first guess")
             seconds = min(MAX_REGRESSION_SECONDS, REGRESSION_SHARE * (end - work.spent))
-            regress(trainer.head, self.model.loaded, examples, seconds)
+            regress(trainer.head, self._teacher, examples, seconds)
         began = work.trained_from or work.spent
         saved, agreements, reserve, row_seconds = work.spent, [], 0.0, math.inf
         while (now := work.spent) < end - reserve:

@@ -5,14 +5,14 @@ from typing import Any
 import mlx.core as mx
 from mlx.optimizers import Optimizer
 
-from mtplx.kernels.training import Training
+from mtplx.forge.operations import TrainingOps
 
 MOMENTUM = 0.9
 BAND = 160  # rows made orthogonal together: whole matrices would cost as much as the batch
 
 
 class Muon(Optimizer):
-    def __init__(self, training: Training, rate: float, weight_decay: float) -> None:
+    def __init__(self, training: TrainingOps, rate: float, weight_decay: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._matmul, self._weight_decay = training.matmul, weight_decay
         self.learning_rate = rate

@@ -12,6 +12,7 @@ import tomli_w
 from mtplx.files import replacing, write_atomically
 from mtplx.forge.evaluate import DEPTH, Acceptance
 from mtplx.forge.start import aux_layers
+from mtplx.forge.teacher import Teacher
 from mtplx.kernels.stock import group_size_for
 from mtplx.model import Model
 from mtplx.models.files.checkpoint import HEAD_FORMAT
@@ -74,7 +75,7 @@ def rounded(weights: Weights, bits: int) -> Weights:
 
 def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: Card) -> None:
     """Qwen's tensor names, with matrices in int8. pack.toml comes last, and makes it a pack."""
-    args, files = model.loaded.target.model.args, model.files
+    args, files = Teacher.of(model.loaded).target.args, model.files
     tensors = {"draft_vocab": mx.array(np.sort(common), mx.int32)}
     for name, weight in weights.items():
         if weight.ndim == 2:

@@ -7,11 +7,11 @@ import mlx.core as mx
 import numpy as np
 
 from mtplx.forge.examples import Stored
+from mtplx.forge.operations import TrainingOps
+from mtplx.forge.teacher import Teacher
 from mtplx.forge.unroll import Batch, make_batch
-from mtplx.kernels.training import Training
 from mtplx.models.families.llama import head_block
 from mtplx.models.heads.mtp import HeadModule
-from mtplx.models.loader import LoadedModel
 
 TAPS = (0.5, 0.75)  # of the trunk's depth
 MLP_RATIO = 1.6  # to the trunk's width
@@ -24,9 +24,9 @@ def aux_layers(layers: int) -> tuple[int, ...]:
     return tuple(sorted({max(0, round(layers * share) - 1) for share in TAPS}))
 
 
-def new_head(model: LoadedModel, examples: list[Stored], training: Training) -> HeadModule:
+def new_head(model: Teacher, examples: list[Stored], training: TrainingOps) -> HeadModule:
     """Half the trunk's attention and a narrow MLP: in the same time it learns from more tokens."""
-    args = model.target.model.args
+    args = model.target.args
     kv_heads = max(1, args.num_key_value_heads // 2)
     heads = kv_heads * (args.num_attention_heads // args.num_key_value_heads)
     mx.random.seed(0)
@@ -48,10 +48,10 @@ def new_head(model: LoadedModel, examples: list[Stored], training: Training) -> 
     return head
 
 
-def regress(head: HeadModule, model: LoadedModel, examples: list[Stored], seconds: float) -> None:
+def regress(head: HeadModule, model: Teacher, examples: list[Stored], seconds: float) -> None:
     """Make the input matrices the best linear guess at the next state, in closed form, from as
     much data as it can read in `seconds`."""
-    training, deadline = model.backend.training(), time.monotonic() + seconds
+    training, deadline = model.operations, time.monotonic() + seconds
     gram, moments = mx.array(0.0), mx.array(0.0)
     for batch in _batches(model, examples):
         rows = batch.answers
@@ -69,7 +69,7 @@ def regress(head: HeadModule, model: LoadedModel, examples: list[Stored], second
     head.fc.weight, head.tap_fc.weight = (mx.array(np.ascontiguousarray(p)) for p in parts)
 
 
-def _batches(model: LoadedModel, examples: list[Stored]) -> Iterator[Batch]:
+def _batches(model: Teacher, examples: list[Stored]) -> Iterator[Batch]:
     count = max(1, CHUNK_TOKENS // max(len(e.tokens) for e in examples))
     for start in range(0, len(examples), count):
         yield make_batch([e.read() for e in examples[start : start + count]], model.target.embed)

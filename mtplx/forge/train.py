@@ -11,9 +11,9 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mtplx.forge.examples import Stored
 from mtplx.forge.muon import Muon
 from mtplx.forge.start import new_head
+from mtplx.forge.teacher import Teacher
 from mtplx.forge.unroll import Batch, copy_levels, make_batch, unroll
 from mtplx.kernels.copies import LEVELS
-from mtplx.models.loader import LoadedModel
 from mtplx.models.weights import Weights
 
 BATCH_TOKENS = 1500
@@ -29,10 +29,10 @@ CHAIN_FROM = 0.6  # of the time: from then on the head also trains on its own ou
 
 
 class Trainer:
-    def __init__(self, model: LoadedModel, examples: list[Stored], frequent: Any) -> None:
+    def __init__(self, model: Teacher, examples: list[Stored], frequent: Any) -> None:
         """`frequent` holds token ids, the most used first."""
         self._model, self._examples, self._frequent = model, examples, frequent[:LOSS_VOCABULARY]
-        self._training = training = model.backend.training()
+        self._training = training = model.operations
         self.head = new_head(model, examples, training)
         self.steps = self.rows = 0
         self._optimizers: dict[str, Any] = {
@@ -78,7 +78,7 @@ class Trainer:
         """Of a loss with three terms, for the trunk's distribution p and the head's q:
         cross-entropy, -log sum(p q) and the squared error of the hidden state."""
         model, matmul, softmax = self._model, self._training.matmul, self._training.softmax
-        output = model.backend.output_rows(model.target.output, mx.array(ids)) / TEMPERATURE
+        output = model.operations.output_rows(model.target.output, mx.array(ids)) / TEMPERATURE
         bonus = mx.array(np.take(np.array(self.head.copy_bonuses) / TEMPERATURE, levels))
         scores = matmul(batch.wanted, output, (False, True))
         teacher = softmax(scores) * (1 - AGREEMENT_SHARE)

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from mtplx.forge.examples import Example
+from mtplx.forge.operations import TrainingOps
 from mtplx.kernels.copies import MAX_MATCH_LENGTH, WINDOW
 from mtplx.kernels.interface import Span
-from mtplx.kernels.training import Training
 from mtplx.models.heads.mtp import HeadModule
 from mtplx.models.layers.attention import AttentionLayer
 
@@ -65,7 +65,7 @@ def copy_levels(example: Example, ids: Any) -> Any:
 class UnrolledCache:
     """Takes a prompt, and then its whole answer once for each draft of a chain."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: TrainingOps) -> None:
         self._training, self.offset = training, 0
         self._keys: list[mx.array] = []
         self._values: list[mx.array] = []
@@ -94,17 +94,20 @@ class UnrolledCache:
         return mx.array(np.where(np.concatenate(seen, axis=1), np.float32(0), np.float32(-1e30)))
 
 
-def unroll(head: HeadModule, batch: Batch, depth: int, training: Training) -> list[mx.array]:
+def unroll(head: HeadModule, batch: Batch, depth: int, training: TrainingOps) -> list[mx.array]:
     """For each draft of a chain, the predicted hidden state at every row of the answers."""
-    layer = AttentionLayer(head.layers[0], gated=True)
+    layer = AttentionLayer(head.layers[0], has_output_gate=True)
     caches = [UnrolledCache(training) for _ in batch.answers.counts]
 
     def run(x: mx.array, counts: list[int]) -> mx.array:
-        normed: mx.array = head.norm(layer(x, list(map(Span, caches, counts))))
+        spans = [
+            Span(cache, rows, cache.offset) for cache, rows in zip(caches, counts, strict=True)
+        ]
+        normed: mx.array = head.norm(layer(x, spans))
         return normed
 
     for rows in (batch.prompts, batch.answers):
-        x = head.fc(head.halves(rows.embedded, rows.hidden)) + head.from_taps(rows.taps)
+        x = head.fc(head.halves(rows.embedded, rows.hidden)) + head.from_aux_states(rows.taps)
         outputs = [run(x, rows.counts)]
     for _ in range(depth - 1):
         # Each row goes on from the row before. No real chain reaches an answer's first rows.

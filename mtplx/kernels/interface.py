@@ -1,4 +1,4 @@
-"""What models ask of a backend: layers that take every sequence's rows packed together."""
+"""The contracts between layers, caches and kernels. All sequences' rows are packed together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -7,11 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 Projection = Callable[[mx.array], mx.array]
+ArrayFunction = Callable[..., list[mx.array]]
 Arrays = dict[str, mx.array]
 
 
 def to_list(array: mx.array) -> list[Any]:
-    """Bring an array to the host. If it is not evaluated yet, this waits for the device."""
+    """Bring an array to the host, outside a round. Inside one, use the `Device`."""
     return cast(list[Any], array.tolist())
 
 
@@ -21,72 +22,81 @@ def to_numpy(array: mx.array) -> Any:
     return np.array(array)
 
 
+def copy_of(array: mx.array) -> mx.array:
+    """A slice shares its whole buffer, and `mx.contiguous` may leave it so."""
+    return mx.concatenate([array, array[:0]])
+
+
+def concatenate(parts: Sequence[mx.array], axis: int = 0) -> mx.array:
+    """`mx.concatenate`, without its cost in the usual case of one part."""
+    return parts[0] if len(parts) == 1 else mx.concatenate(list(parts), axis=axis)
+
+
 def release_thread() -> None:
-    """Left alone, MLX frees a thread's compiled functions after `join` has returned. That takes
-    the GIL, which aborts the process if it is ending by then."""
+    """The last call on a thread that has used MLX.
+
+    Left alone, MLX frees a thread's compiled functions after `join` has returned. That takes the
+    GIL, which aborts the process if it is ending by then.
+    """
     mx.synchronize()
     mx.clear_streams()
 
 
-class Cache(Protocol):
-    """One layer's memory of one sequence."""
-
-    def begin(self) -> None:
-        """The rows that follow may be taken back."""
-
-    def commit(self, kept: int) -> None:
-        """Keep the first `kept` rows since `begin`, and forget the rest."""
-
-    def arrays(self) -> list[mx.array]:
-        """What must be evaluated for the cache to be up to date."""
-
-    def footprint(self) -> "Footprint":
-        """Known once it has held a row."""
-
-    def snapshot(self, start: int) -> "Snapshot":
-        """Copies, which later rows will not disturb."""
-
-    def restore(self, runs: Sequence["Run"], state: Arrays) -> None:
-        """Fill an empty cache from runs that follow one another, and the state at their end."""
-
-
 class Footprint(NamedTuple):
-    """In bytes."""
+    """The bytes that a cache takes."""
 
     per_token: int = 0
-    fixed: int = 0  # a state or a window; with one, a cache resumes only where it was saved
+    fixed: int = 0  # a recurrent state or a window; such a cache resumes only from a snapshot
 
 
 class Snapshot(NamedTuple):
-    entries: Arrays  # for the positions from its start on; later snapshots build on them
-    state: Arrays  # what holds at its end alone
+    entries: Arrays  # one for each position from the snapshot's start on, such as keys and values
+    state: Arrays  # what holds only at the snapshot's end, such as a recurrent state
 
 
 class Run(NamedTuple):
-    """A snapshot's entries, and how far they are used."""
+    """A snapshot's entries, and the positions that they are used for."""
 
     start: int
     stop: int
     entries: Arrays
 
 
-def copy_of(array: mx.array) -> mx.array:
-    """A slice shares its whole buffer, and `mx.contiguous` may leave it so."""
-    return mx.concatenate([array, array[:0]])
+class Cache(Protocol):
+    """What one layer keeps of one sequence: a KV cache or a recurrent state."""
+
+    def begin(self) -> None:
+        """Start a stretch of rows that may be rolled back."""
+
+    def commit(self, kept: int) -> None:
+        """Keep the first `kept` rows since `begin`, and roll back the rest."""
+
+    def arrays(self) -> list[mx.array]:
+        """What must be evaluated for the cache to be up to date."""
+
+    def footprint(self) -> Footprint:
+        """This is known once the cache has held a row."""
+
+    def snapshot(self, start: int) -> Snapshot:
+        """Copy the cache from position `start` on. Later rows will not disturb the copy."""
+
+    def restore(self, runs: Sequence[Run], state: Arrays) -> None:
+        """Fill an empty cache from runs that follow one another, and the state at their end."""
 
 
 class Span(NamedTuple):
-    """One sequence's share of a pass through one layer."""
+    """One sequence's rows in a pass. They go into `cache` after what it holds already."""
 
     cache: Any
     rows: int
+    position: int  # of the first row, for RoPE; it need not equal the cache's length
 
 
 class Layer(Protocol):
     def new_cache(self) -> Cache: ...
 
-    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
-        """[rows, width] to [rows, width], with the spans' rows one after another."""
+    def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
+        """[rows, width] to [rows, width]. `side_inputs` go to every layer of a pass alike."""
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         """Extend the caches without computing an output."""
@@ -97,8 +107,19 @@ class Stack(Protocol):
 
     def new_caches(self) -> Sequence[Cache]: ...
 
-    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
-        """The last layer's output, then those of the layers in `taps`."""
+    def __call__(
+        self, x: mx.array, spans: Sequence[Span], aux_layers: Sequence[int], *side_inputs: mx.array
+    ) -> list[mx.array]:
+        """The last layer's output, then the outputs of `aux_layers`."""
+
+
+class DecoderWeights(NamedTuple):
+    """The modules of an attention layer with a SwiGLU MLP, for a kernel that runs all of it."""
+
+    matrices: Sequence[Any]  # query, key, value, output, gate, up and down; None where missing
+    norms: Sequence[Any]  # before attention, before the MLP, of queries, of keys; likewise
+    rope: Any
+    head_dim: int
 
 
 class AppendOnlyCache:

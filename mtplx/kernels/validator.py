@@ -2,18 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mtplx.kernels.interface import ArrayFunction
 
 log = logging.getLogger(__name__)
 
 # Root-mean-square error as a share of the reference's. References round after every operation.
 TOLERANCES = {mx.float32: 2e-3, mx.float16: 1e-2, mx.bfloat16: 4e-2}
 WORST_OVER_TYPICAL = 4  # for the largest error, as a share of the largest value
-
-Form = Callable[..., list[mx.array]]
 
 
 def difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
@@ -33,37 +34,54 @@ def difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
     return None
 
 
+def _arrays_in(tree: Any) -> list[mx.array]:
+    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+
+
 class KernelValidator:
+    """Runs a kernel beside its reference the first time that it meets each case."""
+
     def __init__(self) -> None:
-        self.unused: set[str] = set()  # by choice: they lost a race, or the user said so
+        self.disabled: frozenset[str] = frozenset()  # by choice, as opposed to failure
         self.failures: dict[str, str] = {}
         self.passed: Counter[str] = Counter()  # how many cases of each kernel
-        self._proven: set[Hashable] = set()
+        self._validated: set[Hashable] = set()
 
     def is_on(self, name: str) -> bool:
-        return name not in self.unused and name not in self.failures
+        return name not in self.disabled and name not in self.failures
 
     def run(
-        self, name: str, case: Hashable, kernel: Form, reference: Form, *arguments: Any
+        self,
+        name: str,
+        case: Hashable,
+        kernel: ArrayFunction,
+        reference: ArrayFunction,
+        *arguments: Any,
     ) -> list[mx.array]:
-        """`case` is all that selects a path in the kernel: shapes, types and switches. The first
-        call of each case runs both forms, on the model's own data."""
+        """`case` is all that selects a path in the kernel: shapes, types and switches."""
         if not self.is_on(name):
             return reference(*arguments)
-        if (name, case) in self._proven:
+        if (name, case) in self._validated:
             return kernel(*arguments)
+        result, fault = self.compare(kernel, reference, arguments)
+        if fault:
+            self.failures[name] = fault
+            log.warning("The %s kernel is turned off: it %s", name, fault)
+        else:
+            self._validated.add((name, case))
+            self.passed[name] += 1
+        return result
+
+    def compare(
+        self, kernel: ArrayFunction, reference: ArrayFunction, arguments: tuple[Any, ...]
+    ) -> tuple[list[mx.array], str | None]:
+        """The kernel's result if it is right. Otherwise the reference's, and what was wrong."""
         expected = reference(*arguments)
         mx.eval(expected)  # and so its inputs, which leaves any failure below to the kernel
         try:
             result = kernel(*arguments)
             mx.eval(result)
-            fault = difference(result, expected)
+            fault = difference(_arrays_in(result), _arrays_in(expected))
         except (RuntimeError, ValueError) as error:
             fault = "did not compile or run: " + " ".join(str(error).split())[:300]
-        if fault:
-            self.failures[name] = fault
-            log.warning("The %s kernel is turned off: it %s", name, fault)
-            return expected
-        self._proven.add((name, case))
-        self.passed[name] += 1
-        return result
+        return (expected, fault) if fault else (result, None)

@@ -3,24 +3,25 @@
 from collections import Counter
 from typing import Any
 
-from mtplx.kernels.stock import StockBackend
+from mtplx.kernels.device import Device
+from mtplx.kernels.platform import stock_platform
 from mtplx.machine import GIB, Machine
 from mtplx.models import loader
 from mtplx.models.families import family_for
 from mtplx.models.files.checkpoint import read_header
 from mtplx.models.heads.mtp import norm_encoding
-from mtplx.models.loader import ModelFiles
+from mtplx.models.locate import ModelFiles, is_quantized, memory_needed
 from mtplx.types import MtplxError
 
 
-class Unread(StockBackend):
-    """Builds modules and checks them against their tensors, but leaves those on disk."""
+class LazyDevice(Device):
+    """Lets modules be built and checked against their tensors, but leaves those on disk."""
 
-    def prepare(self, module: Any, bits: int | None, revision: str = "") -> None:
+    def materialize(self, module: Any) -> None:
         pass
 
 
-def _head(files: ModelFiles) -> dict[str, Any] | None:
+def _head(files: ModelFiles, machine: Machine) -> dict[str, Any] | None:
     source = files.head
     if source is None:
         small = files.draft_model
@@ -28,11 +29,13 @@ def _head(files: ModelFiles) -> dict[str, Any] | None:
     names, bits = " ".join(source.names), source.bits
     forms = {"switch_mlp": "MLX", "experts.gate_up_proj": "fused", "experts.0.": "per expert"}
     encoding = norm_encoding(source, source.load()) if "pre_fc_norm" in names else None
+    bits_at_load = files.head_bits(on_gpu=machine.metal)
+    at_load = f"{bits_at_load}-bit at load" if bits_at_load else "none"
     return {
         "kind": files.head_kind,
         "files": [str(path) for path in source.files],
         "tensors": len(source.names),
-        "quantization": f"{bits}-bit" if bits else "8-bit at load" if files.bits else "none",
+        "quantization": f"{bits}-bit" if bits else at_load,
         "experts": next((form for part, form in forms.items() if part in names), None),
         "norm_encoding": encoding and f"{encoding[0]} ({encoding[1]})",
         "depth_max": files.depth_max,
@@ -43,7 +46,7 @@ def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
     checkpoint, config = files.checkpoint, files.checkpoint.text_config
     shards, problems, head = checkpoint.shards(), [], None
     stored = sum(path.stat().st_size for path in shards)
-    needed = loader.memory_needed(checkpoint.config, stored, files.bits)
+    needed = memory_needed(checkpoint.config, stored, files.bits)
     if needed > machine.usable_memory:
         problems.append(
             f"It needs more than the {machine.usable_memory / GIB:.1f} GiB usable here."
@@ -51,14 +54,14 @@ def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
     if not files.head_kind:
         problems.append(files.no_head())
     try:
-        head = _head(files)
-        loader.load(files, Unread())
+        head = _head(files, machine)
+        loader.load(files, stock_platform(LazyDevice()))
     except MtplxError as error:
         problems.append(str(error))
     layouts = (checkpoint.config.get("quantization") or {}).values()
     others = Counter(layout["bits"] for layout in layouts if isinstance(layout, dict))
     quantization = files.quantization
-    if files.bits and not loader.is_quantized(checkpoint.config):
+    if files.bits and not is_quantized(checkpoint.config):
         quantization += " at load"
     return {
         "model": files.pack.name,

@@ -1,4 +1,4 @@
-"""Keep one rank's share of a model, by mlx-lm's own `shard`."""
+"""Tensor parallelism: keep one rank's share of a model, by mlx-lm's own `shard`."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.nn.layers import distributed
 
-from mtplx.kernels.interface import copy_of
 from mtplx.kernels.modules import replace_modules
+from mtplx.models.families.base import Family
 from mtplx.types import ModelError
 
 _SPLIT_OUTPUTS = distributed.AllToShardedLinear, distributed.QuantizedAllToShardedLinear
 _SPLIT_INPUTS = distributed.ShardedToAllLinear, distributed.QuantizedShardedToAllLinear
 
 
-class Summed(nn.Module):
+class RowParallelLinear(nn.Module):
     """A linear layer of which each rank has some inputs."""
 
     def __init__(self, local: Any, group: Any) -> None:
@@ -29,7 +29,7 @@ class Summed(nn.Module):
 
 
 def _plain(module: Any) -> Any:
-    """MLX's sharded layers as ordinary ones, which backends know how to quantize and speed up."""
+    """MLX's sharded layers as ordinary ones, which can be quantized, joined and packed."""
     if not isinstance(module, (*_SPLIT_OUTPUTS, *_SPLIT_INPUTS)):
         return module
     if "scales" in module:
@@ -39,26 +39,19 @@ def _plain(module: Any) -> Any:
         local = nn.Linear(1, 1, bias=False)
     for name, tensor in module.parameters().items():
         local[name] = tensor
-    return Summed(local, module.group) if isinstance(module, _SPLIT_INPUTS) else local
+    return RowParallelLinear(local, module.group) if isinstance(module, _SPLIT_INPUTS) else local
 
 
-def shard(model: Any, group: Any, name: str) -> None:
+def shard(model: Any, family: Family, group: Any, name: str) -> None:
     """The weights are still lazy, so the other ranks' shares are never kept."""
     text, ranks = model.get("language_model", model), group.size()
-    args, output = text.args, text.get("lm_head")
-    counts = [args.num_attention_heads, getattr(args, "linear_num_key_heads", ranks)]
-    # Only Qwen's `shard` repeats key heads where there are more ranks than those.
-    repeats = hasattr(args, "linear_num_key_heads") and ranks % args.num_key_value_heads == 0
-    counts += [] if repeats else [args.num_key_value_heads]
+    output = text.get("lm_head")
     try:
-        if uneven := [count for count in counts if count % ranks]:
+        if uneven := [count for count in family.heads_to_split(text.args, ranks) if count % ranks]:
             raise ValueError(f"it has layers of {uneven[0]} heads")
-        model.shard(group)
+        family.shard(model, group)
     except (ValueError, AssertionError) as error:
         raise ModelError(f"{name} does not split evenly into {ranks} ranks: {error}.") from error
     if output is not None:  # the drafter needs it whole, and only rank 0 needs it at all
         text.lm_head = nn.Identity() if group.rank() else output
     replace_modules(model, _plain)
-    for path, module in model.named_modules():
-        if path.endswith(("embed_q", "unembed_out")):
-            module.apply(copy_of)

@@ -1,88 +1,61 @@
-"""The model whose words we keep: our layer loop over mlx-lm's modules."""
+"""The target model's contract: a `ForwardBatch` in, logits and hidden states out."""
 
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Cache, Layer, Span, Stack
-from mtplx.models.layers.caches import ModelCache
+from mtplx.kernels.interface import Span
+from mtplx.models.layers.model_cache import ModelCache
 
 
-class Segment(NamedTuple):
-    """One sequence's share of a pass."""
+class ForwardBatch(NamedTuple):
+    """One pass over several sequences, whose rows follow one another."""
 
-    cache: ModelCache
-    rows: int
+    tokens: mx.array  # [rows]
+    spans: Sequence[Span]  # for each sequence: its `ModelCache`, its rows and their first position
+    logit_rows: Sequence[int] = ()  # the rows that need logits, in ascending order
+    # The layers whose outputs are wanted besides the final hidden states. None wants no states.
+    hidden_layers: tuple[int, ...] | None = None
+    embeddings: mx.array | None = None  # [rows, width], in place of the tokens' own
 
 
 class HiddenStates(NamedTuple):
-    """What a pass leaves for the output layer and the drafters, a row for each token."""
+    """What a drafter may read of a pass. Each array is [rows, width]."""
 
-    hidden: mx.array  # after the final norm
-    taps: Mapping[int, mx.array]  # the outputs of the layers that were asked for
+    final: mx.array  # after the final norm
+    aux: Mapping[int, mx.array]  # auxiliary hidden states: the outputs of earlier layers
 
     def rows(self, start: int, stop: int) -> "HiddenStates":
-        if (start, stop) == (0, len(self.hidden)):
+        if (start, stop) == (0, len(self.final)):
             return self
-        return HiddenStates(
-            self.hidden[start:stop], {i: x[start:stop] for i, x in self.taps.items()}
-        )
-
-    def tapped(self, layers: Sequence[int]) -> mx.array:
-        return mx.concatenate([self.taps[index] for index in layers], axis=-1)
+        return HiddenStates(self.final[start:stop], {i: x[start:stop] for i, x in self.aux.items()})
 
 
-class SequentialStack:
-    """The plain `Stack`."""
+class ForwardOutput(NamedTuple):
+    """Each is None unless the batch asked for it."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self._layers = layers
-
-    def new_caches(self) -> list[Cache]:
-        return [layer.new_cache() for layer in self._layers]
-
-    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
-        tapped = {}
-        for index, layer in enumerate(self._layers):
-            x = layer(x, [Span(caches[index], rows) for caches, rows in spans])
-            if index in taps:
-                tapped[index] = x
-        return [x, *(tapped[index] for index in taps)]
+    logits: mx.array | None  # [len(logit_rows), vocabulary]
+    hidden: HiddenStates | None
 
 
-class Target:
-    def __init__(self, model: Any, layers: Sequence[Layer], stack: Stack | None = None) -> None:
-        """`model` is mlx-lm's text model, and `layers` run its blocks."""
-        self.model, self.layers = model, layers
-        self._stack = stack or SequentialStack(layers)
+class Target(ABC):
+    """The model whose text we keep."""
 
-    @functools.cached_property
-    def output(self) -> Any:
-        """The module that holds the output layer's weights."""
-        return self.model.get("lm_head", self.model.model.embed_tokens)
+    @abstractmethod
+    def new_cache(self) -> ModelCache: ...
 
-    @property
-    def dtype(self) -> mx.Dtype:
-        dtype: mx.Dtype = self.model.model.norm.weight.dtype
-        return dtype
+    @abstractmethod
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        """Build one pass, which extends each span's cache. The result need not be evaluated yet.
+        A target that cannot do what the batch asks raises a ModelError."""
 
-    def new_cache(self) -> ModelCache:
-        return ModelCache(self._stack.new_caches())
 
-    def embed(self, tokens: mx.array) -> mx.array:
-        embedded: mx.array = self.model.model.embed_tokens(tokens)
-        return embedded
-
-    def forward(
-        self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> HiddenStates:
-        """One pass over all segments' tokens, which follow one another in `tokens`."""
-        spans = [Span(cache.layers, rows) for cache, rows in segments]
-        x, *tapped = self._stack(self.embed(tokens), spans, taps)
-        return HiddenStates(self.model.model.norm(x), dict(zip(taps, tapped, strict=True)))
-
-    def logits(self, hidden: mx.array) -> mx.array:
-        logits: mx.array = getattr(self.output, "as_linear", self.output)(hidden)
-        return logits
+def select_rows(x: mx.array, rows: Sequence[int]) -> mx.array:
+    """Ascending rows of `x`. Where they are neighbours, that launches nothing."""
+    if len(rows) == len(x):
+        return x
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return x[rows[0] : rows[-1] + 1]
+    return x[mx.array(list(rows))]

@@ -22,12 +22,28 @@ EFFORTS = {
 }
 
 
+def _backend_for(wrapped: Any) -> Any:
+    """Present a tokenizer that is written in Python, such as Kimi's, to the tokenizers library.
+    Each token is spelt as its id, and the decoder hands those to the real one."""
+    import tokenizers
+
+    class Decoder:
+        def decode_chain(self, tokens: list[str]) -> list[str]:
+            return [wrapped.decode(list(map(int, tokens)), skip_special_tokens=False)]
+
+    vocabulary = {str(token): token for token in wrapped.get_vocab().values()}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    backend.decoder = tokenizers.decoders.Decoder.custom(Decoder())
+    return backend
+
+
 class Tokenizer:
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
         self.end_tokens: frozenset[int] = frozenset(wrapped.eos_token_ids)
-        # Decoding is in every round, and transformers' layer over it takes most of its time.
-        self._decoder = getattr(wrapped, "backend_tokenizer", wrapped)
+        # The tokenizers library's own object. Decoding is in every round, and transformers' layer
+        # over it would take most of its time.
+        self.backend = getattr(wrapped, "backend_tokenizer", None) or _backend_for(wrapped)
 
     @classmethod
     def load(cls, folder: Path, end_tokens: Any, trust_remote_code: bool = False) -> "Tokenizer":
@@ -72,7 +88,7 @@ class Tokenizer:
         return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._decoder.decode(list(tokens), skip_special_tokens=False))
+        return str(self.backend.decode(list(tokens), skip_special_tokens=False))
 
     def render(
         self,

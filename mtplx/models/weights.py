@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import infer_quant_config
 
-from mtplx.kernels.stock import group_size_for
+from mtplx.kernels.quantization import group_size_for
 from mtplx.types import ModelError
 
 Weights = dict[str, mx.array]
@@ -75,7 +75,7 @@ def adopt_quantization(module: Any, weights: Weights) -> None:
 
 
 def load_strictly(module: Any, weights: Weights, dtype: mx.Dtype, what: str) -> None:
-    """Load a head, in the trunk's float type: a mix of two would promote everything to float32."""
+    """Load a head, in the target's float type: a mix of two would promote everything to float32."""
     try:
         adopt_quantization(module, weights)
     except (ValueError, ZeroDivisionError) as error:

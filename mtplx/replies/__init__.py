@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from mtplx.engine.logits_processor import thinking_after
+from mtplx.engine.output.reasoning import state_after_prompt
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies.reader import Event, Reader, Waiting
 from mtplx.replies.tool_formats import JSON_CALLS, Schemas, tool_format_of
@@ -16,7 +16,7 @@ class ReplyParser:
         self._reader, self._schemas = Reader(), schemas
         self._tool_format = tool_format_of(tokenizer.template) or JSON_CALLS
         self._opener, self._closer = tokenizer.wrapped.think_start, tokenizer.wrapped.think_end
-        self._parser = self._parse(thinking_after(prompt, tokenizer).open)
+        self._parser = self._parse(state_after_prompt(prompt, tokenizer).is_open)
 
     def feed(self, text: str, last: bool = False) -> list[Event]:
         reader = self._reader

@@ -126,8 +126,8 @@ async def _generate(service: Service, handler: ProtocolHandler, request: Request
         pass
     if reply.failure:
         return _refuse(request.url.path, reply.failure)
-    assert prepared.sequence.result
-    return _json(handler.whole(prepared.sequence.result))
+    assert prepared.job.output.result
+    return _json(handler.whole(prepared.job.output.result))
 
 
 async def _count(service: Service, handler: ProtocolHandler, request: Request) -> Response:
@@ -136,13 +136,13 @@ async def _count(service: Service, handler: ProtocolHandler, request: Request) -
 
 def _add_information(app: FastAPI, service: Service) -> None:
     model, metrics = service.model, service.metrics
-    speculation, window = model.options().speculation, model.engine.context_window
+    speculation, window = model.options().speculation, model.context_window
     health = {
         "status": "ok",
         "model": model.name,
         "generation_mode": speculation.mode,
         "depth": speculation.depth,
-        "backend": model.loaded.backend.name,
+        "backend": model.platform.name,
         "tuned": model.profile is not None,
     }
     entry: Json = {"id": model.name, "object": "model", "created": 0, "owned_by": "mtplx"}
@@ -172,7 +172,7 @@ def _add_information(app: FastAPI, service: Service) -> None:
         return {
             **health,
             **totals,
-            **service.scheduler.gauges(),
+            **service.engine_thread.gauges(),
             "profile": model.profile and model.profile.to_dict(),
         }
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.engine.scheduling.thread import EngineThread
 from mtplx.stats import Stats
 
 COUNTERS = {
@@ -19,8 +19,8 @@ COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self.total, self.last = scheduler, Stats(), Stats()
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self._engine_thread, self.total, self.last = engine_thread, Stats(), Stats()
         self.requests: Counter[str] = Counter()  # by HTTP status, or "cancelled"
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -48,7 +48,7 @@ class Metrics(Collector):
         yield _labelled(
             "accepted_tokens", "source", {s: t.accepted for s, t in total.by_source.items()}
         )
-        for name, value in self._scheduler.gauges().items():
+        for name, value in self._engine_thread.gauges().items():
             yield GaugeMetricFamily(f"mtplx_{name}", name.replace("_", " ").capitalize(), value)
 
     def exposition(self) -> bytes:

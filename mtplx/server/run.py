@@ -57,4 +57,4 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
     try:
         server.run([listener])
     finally:
-        service.scheduler.stop()
+        service.engine_thread.stop()

@@ -1,4 +1,4 @@
-"""From a protocol's request to the scheduler, and from pieces back to its frames."""
+"""From a protocol's request to the engine's thread, and from pieces back to its frames."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
-from mtplx.engine.scheduling.scheduler import IdleUnload, Job, Scheduler
-from mtplx.engine.sequence import Sequence
+from mtplx.engine.job import Job
+from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
+from mtplx.engine.scheduling.thread import EngineThread, IdleUnload
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
 from mtplx.replies.reader import Event
@@ -42,7 +43,7 @@ def failure_of(error: Exception) -> Failure:
 
 
 class Prepared(NamedTuple):
-    sequence: Sequence
+    job: Job
     parser: ReplyParser | None  # None for a raw prompt
     forced: str
 
@@ -51,15 +52,19 @@ class Service:
     def __init__(
         self, model: Model, parallel: int, queue_limit: int, idle_seconds: float | None = None
     ) -> None:
-        self.model, self.tokenizer = model, model.loaded.tokenizer
-        rest = IdleUnload(idle_seconds, model.unload, model.reload) if idle_seconds else None
-        self.scheduler = Scheduler(model.engine, model.budget, parallel, queue_limit, rest)
-        self.metrics = Metrics(self.scheduler)
+        self.model, self.tokenizer = model, model.tokenizer
+        self.engine_thread = EngineThread(
+            lambda: model.engine,
+            Scheduler(default_chunk_tokens(model.platform.device), parallel, model.budget),
+            queue_limit,
+            IdleUnload(idle_seconds, model.unload) if idle_seconds else None,
+        )
+        self.metrics = Metrics(self.engine_thread)
         if model.load_config.communicator:
-            model.load_config.communicator.on_failure.append(self.scheduler.abandon)
+            model.load_config.communicator.on_failure.append(self.engine_thread.abandon)
 
     def encode(self, handler: ProtocolHandler) -> tuple[list[int], Rendered]:
-        prompt, window = handler.prompt, self.model.engine.context_window
+        prompt, window = handler.prompt, self.model.context_window
         if isinstance(prompt, Conversation):
             rendered = render(prompt, self.tokenizer)
             return self.tokenizer.encode(rendered.text, False, window), rendered
@@ -81,15 +86,15 @@ class Service:
         if rendered.forced:
             forced = {"grammar": None, "json_schema": rendered.grammar}
             given = from_request(handler.overrides | forced, _wire_name)
-        sequence = self.model.engine.start(tokens, self.model.options_for(given))
+        job = self.model.new_job(tokens, self.model.options_for(given))
         if not isinstance(chat := handler.prompt, Conversation):
-            return Prepared(sequence, None, "")
+            return Prepared(job, None, "")
         schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
-        return Prepared(sequence, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
+        return Prepared(job, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
 
 
 class Reply:
-    """A job in the scheduler, which a disconnect cancels whether or not it is being read."""
+    """A job on the engine's thread, which a disconnect cancels whether or not it is being read."""
 
     def __init__(
         self,
@@ -102,8 +107,8 @@ class Reply:
         self._arrivals: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self.failure: Failure | None = None
-        self._job = Job(prepared.sequence, self._deliver)
-        service.scheduler.submit(self._job)
+        self._job = prepared.job
+        service.engine_thread.submit(self._job, self._deliver)
         self._watch = asyncio.ensure_future(disconnect())
         self._watch.add_done_callback(lambda _: self._leave())
 
@@ -112,14 +117,16 @@ class Reply:
             self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
     def _leave(self) -> None:
-        self._job.cancelled = True
+        job, metrics = self._job, self._service.metrics
+        job.is_cancelled = True
         self._arrivals.put_nowait(None)
-        sequence, metrics = self._job.sequence, self._service.metrics
-        if sequence.result:
-            metrics.add(sequence.stats)
-            log.info("%s", self._service.model.summary(sequence.result, sequence.options))
-        status = failure_of(sequence.error).status if sequence.error else 200
-        metrics.requests[str(status) if sequence.ended else "cancelled"] += 1
+        if result := job.output.result:
+            metrics.add(result.stats)
+            log.info("%s", self._service.model.summary(result, job.sequence.request.options))
+        if job.error:
+            metrics.requests[str(failure_of(job.error).status)] += 1
+        else:
+            metrics.requests["200" if result else "cancelled"] += 1
 
     async def frames(self) -> AsyncIterator[str]:
         handler, (_, parser, unparsed) = self._handler, self._prepared

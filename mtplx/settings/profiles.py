@@ -54,6 +54,7 @@ class Profile(BaseModel):
     draft_vocab: Count = 0
     # The Metal kernels that lost to stock MLX.
     slower_kernels: Annotated[tuple[str, ...], BeforeValidator(parsers.names)] = ()
+    matmul_rows: tuple[Count, ...] = ()  # the row counts at which our Metal matmul won
     speedup: Ratio = 1.0
     # Where the cost model starts from.
     cost_shares: Annotated[list[Ratio], BeforeValidator(_three_or_none)] = Field(default=[])

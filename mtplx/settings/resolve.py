@@ -128,6 +128,7 @@ def _speculation(
         steering=head.steering,
         draft_temperature=model.draft_temperature,
         draft_vocab=tuned_vocab if settings.draft_vocab is None else settings.draft_vocab,
+        uses_shortlist=settings.draft_vocab != 0,
         greedy_fence=settings.greedy_max_context,
         grammar=settings.draft_grammar,
     )

@@ -6,9 +6,11 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.kernels.metal.matmul import ROW_COUNTS
 from mtplx.model import Model
-from mtplx.models.families import family_for
 from mtplx.models.heads.mtp import norm_encoding
+from mtplx.models.loader import load_head
 from mtplx.stats import Logprob, Stats
 from mtplx.tuning import statistics
 from mtplx.tuning.predict import measure_costs
@@ -28,10 +30,10 @@ class Check(NamedTuple):
 
 
 def examine(model: Model) -> list[Check]:
-    backend, files, setup = model.loaded.backend, model.files, model.setup
+    backend, files, setup = model.platform, model.files, model.setup
     system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
     packages = ", ".join(f"{name} {version(name)}" for name in ("mtplx", "mlx", "mlx-lm"))
-    fast = backend.name != "mlx" or backend.on_gpu
+    fast = backend.name != "mlx" or backend.device.is_asynchronous
     slow = "stock MLX on a CPU, where no draft can pay. Install a C++ compiler; unset MTPLX_KERNELS"
     tuned = model.profile and f"depth {model.profile.depth}, tuned on {model.profile.tuned_at}"
     checks = [
@@ -49,7 +51,7 @@ def examine(model: Model) -> list[Check]:
 
 def examine_kernels(model: Model) -> list[Check]:
     """Put every kernel through the gate, and compare logits across depths bit for bit."""
-    backend, checks = model.loaded.backend, []
+    backend, checks = model.platform, []
     depths = range(model.files.depth_max + 1) if model.files.head_kind else [0]
     prompt = model.encode(TUNING_PROMPTS[0].content)
 
@@ -57,30 +59,29 @@ def examine_kernels(model: Model) -> list[Check]:
         sampling = Sampling(temperature=temperature, top_k=20, top_p=0.95, seed=0)
         options = Options(sampling=sampling, max_tokens=REPLY_TOKENS // 2, logprobs=5)
         return [
-            model.new_engine()
-            .generate(prompt, replace(options, speculation=fixed(model, d)))
-            .logprobs
+            model.generate_afresh(prompt, replace(options, speculation=fixed(model, d))).logprobs
             for d in depths
         ]
 
-    if backend.kernels:
-        gate = backend.gate
-        unused, gate.unused = gate.unused, set()
+    if (kernels := backend.kernels).names:
+        validator = kernels.validator
+        disabled, matmul_rows = validator.disabled, kernels.matmul_rows
+        kernels.select((), ROW_COUNTS)
         replies(0.7)
-        gate.unused = unused
-        for name in backend.kernels:
-            state = "off" if name in unused else "on"
-            passed = f"matches its reference in {gate.passed[name]} cases; {state}"
-            detail = passed if gate.passed[name] else "not used by this model"
-            checks.append(
-                Check(f"kernel {name}", name not in gate.failures, gate.failures.get(name, detail))
-            )
+        kernels.select(disabled, matmul_rows)
+        for name in kernels.names:
+            is_on = bool(matmul_rows) if name == "matmul" else name not in disabled
+            detail = "not used by this model"
+            if cases := validator.passed[name]:
+                detail = f"matches its reference in {cases} cases; {'on' if is_on else 'off'}"
+            failure = validator.failures.get(name)
+            checks.append(Check(f"kernel {name}", not failure, failure or detail))
     plain, *drafted = replies(0.0)
     same = all(reply == plain for reply in drafted)
     detail = (
         f"log probabilities at depths 0 to {max(depths)} are {'' if same else 'not '}bit-identical"
     )
-    return [*checks, Check("bit_identical", same or not backend.exact, detail)]
+    return [*checks, Check("bit_identical", same or not backend.is_batch_invariant, detail)]
 
 
 def _trial(model: Model) -> list[Check]:
@@ -114,7 +115,7 @@ def _trial(model: Model) -> list[Check]:
         f"{PROMPTS - differing} of {PROMPTS} replies equal plain decoding's, token for token"
     )
     # Stock kernels round by the shape of a pass, so there a near tie may fall either way.
-    excused = differing and not model.loaded.backend.exact
+    excused = differing and not model.platform.is_batch_invariant
     if excused:
         agreement += (
             ". This backend's rounding depends on the rows in a pass, so near ties can flip"
@@ -134,11 +135,11 @@ def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]])
     if source and model.files.head_kind == MTP and any("pre_fc" in name for name in source.names):
         other = "delta" if norm_encoding(source, source.load())[0] == "absolute" else "absolute"
         reread = replace(source, declared={**source.declared, "mtplx_mtp_norm_encoding": other})
-        family = family_for(model.files.checkpoint.config)
-        head = family.head(reread, loaded.target, loaded.backend, 8)
-        engine = Engine(replace(loaded, head=head), model.context_window)
+        head = load_head(model.files, reread, loaded.target, loaded.platform)
+        batcher = Batcher(Engine(replace(loaded, head=head), model.new_policy()))
         options = Options(speculation=replace(drafting, depth=1, p_min=0), max_tokens=REPLY_TOKENS)
-        total = sum((engine.generate(prompt, options).stats for prompt in prompts[:2]), Stats())
+        jobs = [model.new_job(prompt, options) for prompt in prompts[:2]]
+        total = sum((batcher.generate(job).stats for job in jobs), Stats())
         if total.acceptance >= MIN_ACCEPTANCE:
             return (
                 f"Cause: the norm encoding. Read as {other}, the head gets {total.acceptance:.0%}. "
@@ -154,8 +155,8 @@ def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]])
 
 def _why_slow(model: Model, drafting: Speculation, prompt: list[int]) -> str:
     options = Options(speculation=replace(drafting, depth=0), ignore_eos=True)
-    table = measure_costs(model.new_engine(), prompt, options, seconds=3)
-    rows, step = table.by_rows[4] / table.by_rows[1], table.step / table.by_rows[1]
+    table = measure_costs(model, prompt, options, seconds=3)
+    rows, step = table.by_rows[4] / table.by_rows[1], table.draft_step / table.by_rows[1]
     cause = (
         "Likely cause: slow multi-row passes"
         if rows - 1 > 3 * step

@@ -1,57 +1,50 @@
 """Race each Metal kernel inside the whole model, since one that wins alone can lose there."""
 
-import time
-from collections.abc import Callable
 from statistics import median
 
-import mlx.core as mx
-
-from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.kernels.metal.matmul import ROW_COUNTS
+from mtplx.model import Model
+from mtplx.tuning.timing import run_until
 from mtplx.types import Options
 
 WARM_PAIRS, MIN_PAIRS, MAX_PAIRS = 3, 5, 30
-# The matmul also keeps rows independent of the row count, which is worth a little time.
-PIN_ALLOWANCE = 0.98
 
 
 def compare_kernels(
-    engine: Engine,
-    prompt: list[int],
-    options: Options,
-    seconds: float,
-    pin: bool | None,
-    clock: Callable[[], float] = time.perf_counter,
+    model: Model, prompt: list[int], options: Options, seconds: float
 ) -> dict[str, float]:
-    """Each surviving kernel's speedup of a round. The losers are left turned off."""
-    backend, speedups = engine.model.backend, {}
-    if not backend.kernels:
-        return {}
-    gate, sequence = backend.gate, engine.start(prompt, options)
-    gate.unused.clear()
+    """Each working kernel's speedup of a round. The slower ones are left turned off."""
+    kernels, clock, speedups = model.platform.kernels, model.clock, {}
+    batcher, job, slower = Batcher(model.new_engine()), None, {"matmul"}
 
-    def timed_round(name: str, on: bool) -> float:
-        nonlocal sequence
-        (gate.unused.discard if on else gate.unused.add)(name)
-        while not sequence.decoding or sequence.ended:
-            sequence = engine.start(prompt, options) if sequence.ended else sequence
-            engine.step([sequence])
-        engine.step([sequence])  # it settles what the other side left to replay
-        sequence = sequence if not sequence.ended else engine.start(prompt, options)
-        mx.synchronize()
-        started = clock()
-        engine.step([sequence])
-        mx.synchronize()
-        return clock() - started
+    def select(disabled: set[str]) -> None:
+        kernels.select(disabled, () if "matmul" in disabled else ROW_COUNTS)
 
-    for name in backend.kernels:
-        deadline, ratios = clock() + seconds / len(backend.kernels), list[float]()
+    def timed_round(disabled: set[str]) -> float:
+        nonlocal job
+        select(disabled)
+        if job is None or job.sequence.remaining_tokens < 32:
+            batcher.close()
+            batcher.add(job := model.new_job(prompt, options))
+        stats = job.output.stats
+        before = stats.forwards
+        run_until(batcher, lambda: stats.forwards > before)  # it replays what the other side left
+        started, before = clock(), stats.forwards
+        run_until(batcher, lambda: stats.forwards > before)
+        return (clock() - started) / (stats.forwards - before)
+
+    for name in kernels.names:
+        deadline, ratios = clock() + seconds / len(kernels.names), list[float]()
         while len(ratios) < WARM_PAIRS + MIN_PAIRS or (
             len(ratios) < MAX_PAIRS and clock() < deadline
         ):
-            ratios.append(timed_round(name, on=False) / timed_round(name, on=True))
-        if gate.passed[name] and name not in gate.failures:
+            ratios.append(timed_round(slower | {name}) / timed_round(slower - {name}))
+        if kernels.validator.passed[name] and name not in kernels.validator.failures:
             speedups[name] = median(ratios[WARM_PAIRS:])
-            needed = {True: 0, None: PIN_ALLOWANCE, False: 1}[pin] if name == "matmul" else 1
-            if speedups[name] < needed:
-                gate.unused.add(name)
+            slower = slower | {name} if speedups[name] < 1 else slower - {name}
+    batcher.close()
+    select(slower)
+    if model.settings.spec_pin:
+        kernels.pin_matmul()
     return speedups

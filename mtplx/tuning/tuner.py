@@ -5,15 +5,16 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from mtplx.engine.drafting.cost_model import CostTable
 from mtplx.model import Model
 from mtplx.models.heads.mtp import MtpHead
 from mtplx.settings.profiles import Profile
 from mtplx.tuning import statistics
 from mtplx.tuning.kernels import compare_kernels
-from mtplx.tuning.predict import ROWS, CostTable, measure_costs, predicted_speed
+from mtplx.tuning.predict import ROWS, measure_costs, predicted_speed, shares_of
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN, Race
 from mtplx.tuning.results import Row, interval, setting_row
@@ -95,9 +96,10 @@ class Tuner:
             sampling=best.sampling,
             gated_depth=deep.depth if deep and deep_pays else 0,
             draft_vocab=best.draft_vocab,
-            slower_kernels=tuple(sorted(self._model.loaded.backend.gate.unused)),
+            slower_kernels=tuple(sorted(self._model.platform.kernels.validator.disabled)),
+            matmul_rows=tuple(sorted(self._model.platform.kernels.matmul_rows)),
             speedup=round(rows[best]["speedup"], 3),
-            cost_shares=tables[0].shares(),
+            cost_shares=shares_of(tables[0]),
             tuned_at=datetime.date.today().isoformat(),
             candidates=[_brief(rows[setting]) for setting in (PLAIN, *by_depth)],
         )
@@ -109,7 +111,9 @@ class Tuner:
             "gated": deep and rows[deep],
             "gated_depth": profile.gated_depth,
             "kernel_speedups": kernels,
-            "costs": [asdict(table) for table in tables],
+            "costs": [
+                {"context": t.context, "by_rows": t.by_rows, "step": t.draft_step} for t in tables
+            ],
             "warnings": list(_warnings(race, load)),
         }
         return Tuning(profile, report)
@@ -121,7 +125,7 @@ class Tuner:
 
     def _race_kernels(self, depth: int) -> dict[str, float]:
         model, self._stage = self._model, "Racing the kernels"
-        if model.loaded.backend.kernels:
+        if model.platform.kernels.names:
             self._spent()
         options = replace(
             self._options,
@@ -130,11 +134,10 @@ class Tuner:
             ignore_eos=True,
         )
         speedups = compare_kernels(
-            model.new_engine(),
+            model,
             self._prompts[0],
             options,
             self._budget * KERNEL_SHARE,
-            model.settings.spec_pin,
         )
         self._started = time.monotonic()  # the other stages keep their whole budget
         return speedups
@@ -155,12 +158,12 @@ class Tuner:
         # The head follows the sequence, though its own rounds never draft.
         listening = replace(fixed(model, 1), depth=0)
         options = replace(self._options, speculation=listening, max_tokens=None, ignore_eos=True)
-        tables = [measure_costs(model.new_engine(), prompt, options, seconds)]
+        tables = [measure_costs(model, prompt, options, seconds)]
         affordable = int(seconds / (tables[0].by_rows[ROWS[-1]] / ROWS[-1]))
         length = min(LONG_CONTEXT, affordable, model.context_window - 64)
         if length > 4 * len(prompt):
             padded = (prompt * (length // len(prompt) + 1))[-length:]
-            tables.append(measure_costs(model.new_engine(), padded, options, seconds))
+            tables.append(measure_costs(model, padded, options, seconds))
         return tables
 
     def _predict(
@@ -184,9 +187,9 @@ class Tuner:
                 break
 
         def speed(survey: Speculation, depth: int, p_min: float) -> float:
-            return predicted_speed(benchmark.records[survey].outcomes, tables, depth, p_min)
+            return predicted_speed(benchmark.records[survey].rounds, tables, depth, p_min)
 
-        if len(benchmark.records[surveys[0]].outcomes) < ROUNDS_TO_COMPARE:
+        if len(benchmark.records[surveys[0]].rounds) < ROUNDS_TO_COMPARE:
             surveys = surveys[:1]
         by_depth = []
         for depth in depths:

@@ -16,9 +16,10 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mtplx
+from mtplx.kernels.platform import stock_platform
 from mtplx.models import loader
 from mtplx.models.files.checkpoint import Checkpoint
-from mtplx.models.inspection import Unread
+from mtplx.models.inspection import LazyDevice
 from tests.support import tiny
 from tests.support.scripted import eventually, server_process
 
@@ -128,7 +129,9 @@ def test_run_and_tune_under_mlx_launch(checkpoint, config, tmp_path):
 def test_a_rank_keeps_its_share_and_only_rank_0_the_output_layer(checkpoint, family):
     def sizes(rank=None):
         group = None if rank is None else SimpleNamespace(rank=lambda: rank, size=lambda: 2)
-        model = loader.load_target(Checkpoint(checkpoint(family), ""), Unread(), None, group=group)
+        model = loader.load_target(
+            Checkpoint(checkpoint(family), ""), stock_platform(LazyDevice()), None, group=group
+        )
         return {
             name.replace(".local", ""): w.size for name, w in tree_flatten(model.model.parameters())
         }
@@ -145,7 +148,9 @@ def test_a_rank_keeps_its_share_and_only_rank_0_the_output_layer(checkpoint, fam
 def test_what_cannot_be_split_is_refused(checkpoint, family, ranks, cause):
     group = SimpleNamespace(rank=lambda: 0, size=lambda: ranks)
     with pytest.raises(mtplx.ModelError, match=cause):
-        loader.load_target(Checkpoint(checkpoint(family), ""), Unread(), None, group=group)
+        loader.load_target(
+            Checkpoint(checkpoint(family), ""), stock_platform(LazyDevice()), None, group=group
+        )
 
 
 def test_an_idle_rank_notices_that_rank_0_is_frozen(checkpoint, tmp_path):

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -11,22 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mtplx
+from mtplx.engine.drafting.budget import DraftBudget
 from mtplx.engine.drafting.ngram import SuffixAutomaton
 from mtplx.engine.output.text import StopStrings
 from mtplx.kernels import sampling
 from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.types import Grammar
 from tests.support import tiny
-from tests.support.drafters import Scripted
+from tests.support.drafters import Scripted, generate_with
+from tests.support.models import batcher_for, generate_in_chunks, load_stock
 
 PROMPT = list(b"one two three, one two three, one two")
 quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
 
 def with_drafter(model, drafter, prompt=PROMPT, **options):
-    engine = model.new_engine()
-    engine.drafter = drafter
-    return engine.generate(prompt, model.options(**options))
+    return generate_with(model, drafter, prompt, **options)
 
 
 def test_the_noise_never_changes():
@@ -50,7 +49,7 @@ def test_samples_follow_the_filtered_distribution(model):
         ((1, 0, 1, 0.5), 2),
     ]:
         params = [SamplingParams(*draw, noise_key(7, row)) for row in range(4000)]
-        counts = np.bincount(model.loaded.backend.sample(logits, params)[0], minlength=6)
+        counts = np.bincount(model.platform.sampler.sample(logits, params)[0], minlength=6)
         assert not counts[kept:].any()
         assert (
             np.abs(counts[:kept] / 4000 - probabilities[:kept] / probabilities[:kept].sum()).max()
@@ -79,16 +78,12 @@ def test_every_depth_and_gate_gives_the_same_tokens(model, sampled):
 
 
 def test_seeds_differ_and_chunks_do_not(model):
-    options = model.options(max_tokens=20, temperature=1, seed=1, depth=2, ignore_eos=True)
-    engine = model.new_engine()
-    whole = engine.generate(PROMPT, options)
-    for engine.chunk in (1, 7, len(PROMPT) - 1):
-        chunked = engine.generate(PROMPT, options)
+    options = {"max_tokens": 20, "temperature": 1, "depth": 2, "ignore_eos": True}
+    whole = generate_in_chunks(model, PROMPT, 240, seed=1, **options)
+    for chunk_tokens in (1, 7, len(PROMPT) - 1):
+        chunked = generate_in_chunks(model, PROMPT, chunk_tokens, seed=1, **options)
         assert (chunked.tokens, chunked.stats.accepted) == (whole.tokens, whole.stats.accepted)
-    assert (
-        engine.generate(PROMPT, replace(options, sampling=replace(options.sampling, seed=2))).tokens
-        != whole.tokens
-    )
+    assert model.generate(PROMPT, seed=2, **options).tokens != whole.tokens
 
 
 def test_nothing_follows_an_end_inside_an_accepted_draft(model):
@@ -296,18 +291,19 @@ def test_greedy_drafts_become_coupled_past_the_fence(llama):
 
 def chi_square(model, samples=600):
     """Pairs of tokens after a fixed first, against their exact probabilities."""
-    engine = model.new_engine()
     options = {"temperature": 1, "top_k": 3, "ignore_eos": True, "logit_bias": {97: 1, 98: 1}}
     counts = Counter()
     for seed in range(samples):
         drafting = model.options(
             seed=seed, max_tokens=4, depth=2, spec_draft_sampling="probabilistic", **options
         )
-        sequence = engine.start(PROMPT[:2], drafting)
-        engine.step([sequence])
-        sequence.tokens[-1] = 99
-        list(engine.stream(sequence))
-        counts[tuple(sequence.result.tokens[1:3])] += 1
+        job = model.new_job(PROMPT[:2], drafting)
+        batcher = batcher_for(model, [job])
+        batcher.step()
+        job.sequence.tokens[-1] = 99
+        while not job.has_ended:
+            batcher.step()
+        counts[tuple(job.output.result.tokens[1:3])] += 1
 
     def following(tokens):
         top = model.generate(tokens, depth=0, max_tokens=1, logprobs=3, **options).logprobs[0].top
@@ -347,24 +343,21 @@ def test_rejection_sampling_keeps_the_distribution(tmp_path, monkeypatch):
 
 def test_the_heads_cache_is_right_whoever_drafted(model):
     """After rounds of n-grams, rejections and no drafts at all, the head says what a fresh one does."""
-    from mtplx.engine.drafting.policy import DraftBudget
-
-    engine, options = (
-        model.new_engine(),
-        model.options(generation_mode="auto", depth=2, ignore_eos=True),
-    )
-    sequence = engine.start(
-        PROMPT,
-        replace(options, penalties=replace(options.penalties, logit_bias={97: 3.0, 98: 3.0})),
-    )
-    while len(sequence.tokens) < 160:
-        engine.step([sequence])
-    assert set(sequence.stats.by_source) == {"draft-mtp", "ngram"}
-    fresh = engine.start(sequence.tokens[:-1], options)
-    engine.step([fresh])
-    fresh.tokens[-1] = sequence.tokens[-1]
+    options = {"generation_mode": "auto", "depth": 2, "ignore_eos": True}
+    job = model.new_job(PROMPT, model.options(logit_bias={97: 3.0, 98: 3.0}, **options))
+    batcher = batcher_for(model, [job])
+    while len(job.sequence.tokens) < 160:
+        batcher.step()
+    batcher.drain()
+    assert set(job.output.stats.by_source) == {"draft-mtp", "ngram"}
+    fresh = model.new_job(job.sequence.tokens[:-1], model.options(**options))
+    fresh_batcher = batcher_for(model, [fresh], engine=batcher.engine)
+    fresh_batcher.step()
+    fresh_batcher.drain()
+    fresh.sequence.tokens[-1] = job.sequence.tokens[-1]
     used, clean = (
-        engine.drafter.propose([s], [DraftBudget(depth=3)])[0] for s in (sequence, fresh)
+        batcher.engine.drafters.propose({each.sequence: DraftBudget(depth=3)})[each.sequence]
+        for each in (job, fresh)
     )
     assert mx.array_equal(
         mx.concatenate(list(used.confidences)), mx.concatenate(list(clean.confidences))
@@ -400,8 +393,7 @@ def test_a_small_model_drafts(checkpoint, tmp_path, family):
     model = mtplx.load(
         checkpoint(family), head=small, max_tokens=41, ignore_eos=True, temperature=1, seed=1
     )
-    model.engine.chunk = 16
-    result = model.generate(PROMPT, spec_type="draft-simple", depth=4)
+    result = generate_in_chunks(model, PROMPT, 16, spec_type="draft-simple", depth=4)
     assert result.tokens == model.generate(PROMPT, depth=0).tokens
     assert (
         result.stats.by_source["draft-simple"].accepted == result.stats.drafted == 32
@@ -412,7 +404,6 @@ def test_a_small_model_drafts(checkpoint, tmp_path, family):
 
 
 def test_a_round_waits_for_the_device_once(checkpoint, monkeypatch):
-    from tests.conftest import load_stock
 
     model, waits = load_stock(checkpoint("qwen3_5"), cache_prompt=False), []
     evaluate = mx.eval

@@ -1,8 +1,6 @@
 """Prefixes are reused, within a budget, and never change the text."""
 
 import logging
-import queue
-import random
 import stat
 import threading
 from dataclasses import replace
@@ -13,39 +11,19 @@ import pytest
 import mtplx
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.prefix_cache import MAX_STATES, STATE, PrefixCache
-from mtplx.engine.scheduling.scheduler import Job, Scheduler
-from tests.conftest import load_stock
-
-OPTIONS = {"max_tokens": 12, "ignore_eos": True, "temperature": 0.5, "seed": 1, "depth": 2}
-
-
-def words(seed, count=20):
-    chance = random.Random(seed)
-    return " ".join("".join(chance.choices("abcdefgh", k=4)) for _ in range(count))
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
-def ask(model, prompt):
-    """The tokens reused, once the reply and its drafts are known to equal those without a cache."""
-    cached, fresh = (model.generate(prompt, cache_prompt=use, **OPTIONS) for use in (True, False))
-    assert (cached.tokens, cached.stats.accepted, fresh.stats.cached_tokens) == (
-        fresh.tokens,
-        fresh.stats.accepted,
-        0,
-    )
-    return cached.stats.cached_tokens
+from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.engine.scheduling.thread import EngineThread
+from tests.support.conversations import OPTIONS, ask, turns, words
+from tests.support.models import batcher_for, load_stock, run_to_the_end
 
 
 def restart(model, folder=None, capacity=10**9, maker="us"):
-    if model.engine.prefixes.disk:
-        model.engine.prefixes.disk.close()
-    model.engine.prefixes = PrefixCache(model.budget, model.loaded.tokenizer)
+    if model.engine.prefix_cache.disk:
+        model.engine.prefix_cache.disk.close()
+    model.engine.prefix_cache = PrefixCache(model.budget, model.tokenizer)
     if folder:
-        model.engine.prefixes.attach(DiskStore(folder, maker, capacity))
-    return model.engine.prefixes
+        model.engine.prefix_cache.attach(DiskStore(folder, maker, capacity))
+    return model.engine.prefix_cache
 
 
 @pytest.mark.parametrize(
@@ -128,7 +106,7 @@ def test_both_tiers_keep_to_their_sizes_and_to_the_latest(llama, tmp_path):
 
 def test_snapshots_share_their_entries_and_are_thinned(checkpoint):
     model, texts = mtplx.load(checkpoint("qwen3_5")), [words(0)]
-    prefixes = model.engine.prefixes
+    prefixes = model.engine.prefix_cache
     for turn in range(12):
         model.generate(turns(*texts), **{**OPTIONS, "max_tokens": 1})
         texts += ["ok", words(turn, 6)]
@@ -146,24 +124,6 @@ def test_snapshots_share_their_entries_and_are_thinned(checkpoint):
     assert ask(model, turns(words(0), "ok", "A different second question.")) > 100
 
 
-def run_jobs(model, budget, jobs, parallel=4, watch=lambda scheduler: None):
-    scheduler, done = Scheduler(model.engine, budget, parallel, 9), queue.Queue()
-    sequences = [model.engine.start(*job) for job in jobs]
-
-    def deliver(piece):
-        watch(scheduler)
-        if isinstance(piece, Exception) or piece.result:
-            done.put(piece)
-
-    with scheduler._changed:
-        for sequence in sequences:
-            scheduler.submit(Job(sequence, deliver))
-    for _ in sequences:
-        done.get(timeout=120)
-    scheduler.stop()
-    return [sequence.result.tokens for sequence in sequences]
-
-
 def test_under_a_small_budget_requests_wait_or_pause_and_keep_their_text(llama):
     restart(llama)
     jobs = [
@@ -174,36 +134,31 @@ def test_under_a_small_budget_requests_wait_or_pause_and_keep_their_text(llama):
         llama.budget,
         total=llama.budget.weights + int(llama.budget.sequence(100 + 512) * 2.05 / 0.65),
     )
-    seen = []
-    tokens = run_jobs(llama, small, jobs, watch=lambda scheduler: seen.append(scheduler.gauges()))
-    assert tokens == [llama.new_engine().generate(*job).tokens for job in jobs]
-    assert max(g["sequence_bytes"] + g["prefix_cache_bytes"] for g in seen) <= small.caches * 1.01
-    assert {(2, 1), (1, 2)} <= {(g["requests_running"], g["requests_waiting"]) for g in seen}
+    running = [llama.new_job(*request) for request in jobs]
+    batcher, seen = batcher_for(llama, running, engine=llama.engine, memory=small), set()
+    while not batcher.is_idle:
+        batcher.step()
+        used = sum(small.sequence(len(sequence.tokens)) for sequence in batcher.running)
+        assert used + llama.engine.prefix_cache.used <= small.caches * 1.01
+        seen.add((len(batcher.running), len(batcher.waiting)))
+    assert {(2, 1), (1, 2)} <= seen
+    for job, request in zip(running, jobs, strict=True):
+        assert job.output.result.tokens == llama.generate_afresh(*request).tokens
 
 
 def test_replies_flow_while_a_long_prompt_is_read_and_a_cancel_keeps_its_progress(checkpoint):
     model = mtplx.load(checkpoint("qwen3_5"))
-    model.engine.chunk = 64
-    prompt, progress, ended = list(words(0, 80).encode()), [], queue.Queue()
-    long = Job(model.engine.start(prompt, model.options(**OPTIONS)), ended.put)
-
-    def deliver(piece):
-        if len(progress) == 0:
-            scheduler.submit(long)
-        progress.append(long.sequence.cached)
-        long.cancelled = long.cancelled or long.sequence.cached >= 96
-        if piece.result:
-            ended.put(piece)
-
-    scheduler = Scheduler(model.engine, model.budget, 2, 0)
-    scheduler.submit(
-        Job(
-            model.engine.start([1, 2], model.options(depth=0, max_tokens=12, ignore_eos=True)),
-            deliver,
-        )
-    )
-    ended.get(timeout=120)
-    scheduler.stop()
+    prompt, progress = list(words(0, 80).encode()), []
+    short = model.new_job([1, 2], model.options(depth=0, max_tokens=12, ignore_eos=True))
+    long = model.new_job(prompt, model.options(**OPTIONS))
+    batcher = batcher_for(model, [short], chunk_tokens=64, engine=model.engine, max_running=2)
+    while not short.has_ended:
+        (update,) = batcher.step()
+        assert update.job is short
+        if not progress:
+            batcher.add(long)
+        progress.append(long.sequence.num_computed)
+        long.is_cancelled = long.is_cancelled or long.sequence.num_computed >= 96
     assert progress[:8] == [0, 16, 32, 48, 64, 80, 96, 0]
     assert ask(model, prompt) == 96
 
@@ -214,7 +169,7 @@ def test_the_engines_thread_leaves_nothing_to_free_after_it_is_joined(llama, mon
     monkeypatch.setattr(
         mx, "clear_streams", lambda: clearing.append(threading.current_thread().name) or clear()
     )
-    Scheduler(llama.new_engine(), llama.budget, 1, 0).stop()
+    EngineThread(llama.new_engine, Scheduler(16), 0).stop()
     assert clearing == ["engine"]
 
 
@@ -229,12 +184,13 @@ def test_the_budget_sets_the_context_window(llama):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family):
     model = mtplx.load(checkpoint(family))
-    engine, job = model.engine, (list(words(0).encode()), model.options(**OPTIONS))
-    sequence = engine.start(*job)
-    while sequence.stats.generated_tokens < 4:
-        engine.step([sequence])
-    engine.cache_prefix(sequence)
-    sequence.free_caches()
-    assert engine.step([sequence])[0].tokens, "one pass is enough"
-    list(engine.stream(sequence))
-    assert sequence.result.tokens == model.new_engine().generate(*job).tokens
+    request = list(words(0).encode()), model.options(**OPTIONS)
+    job = model.new_job(*request)
+    batcher = batcher_for(model, [job], engine=model.engine)
+    while job.output.stats.generated_tokens < 4:
+        batcher.step()
+    model.engine.cache_prefix(job.sequence)
+    model.engine.release(job.sequence)
+    assert batcher.step()[0].event.tokens, "one pass is enough"
+    run_to_the_end(batcher)
+    assert job.output.result.tokens == model.generate_afresh(*request).tokens

@@ -16,13 +16,14 @@ import mtplx
 from mtplx.files import locked
 from mtplx.forge import evaluate, job, prompts, train
 from mtplx.forge.examples import stored_in
+from mtplx.forge.operations import TrainingOps
 from mtplx.forge.start import new_head
+from mtplx.forge.teacher import Teacher
 from mtplx.forge.unroll import copy_levels, make_batch, unroll
 from mtplx.kernels import copies
-from mtplx.kernels.training import Training
 from mtplx.models.files.packs import find_pack
-from tests.conftest import load_stock
 from tests.support import tiny
+from tests.support.models import load_stock
 from tests.support.scripted import server_process
 
 PROMPTS = [f"{word} {number}" for word in ("Count from", "Why", "def f") for number in range(20)]
@@ -161,12 +162,14 @@ def test_unrolling_gives_the_states_of_a_real_chain(forged):
     head, row = loaded.head, example.prompt_length + 4
     tokens, cache = mx.array(example.tokens[1:]), head.new_cache(None)
     states = mx.array(example.states[: row + 1]).flatten(1).astype(mx.float32)
-    chain = [head.step(tokens[: row + 1], states, [Span(cache, row + 1)]).state]
+    chain = [head.step(tokens[: row + 1], states, [Span(cache, row + 1, 0)]).state]
     for ahead in (1, 2):
-        chain.append(head.step(tokens[row + ahead][None], chain[-1], [Span(cache, 1)]).state)
+        chain.append(
+            head.step(tokens[row + ahead][None], chain[-1], [Span(cache, 1, row + ahead)]).state
+        )
     batch = make_batch([example, example], loaded.target.embed)
     first = batch.answers.counts[0] + 5
-    unrolled = [x[first + i] for i, x in enumerate(unroll(head.module, batch, 3, Training()))]
+    unrolled = [x[first + i] for i, x in enumerate(unroll(head.module, batch, 3, TrainingOps()))]
     assert mx.abs(mx.stack(unrolled) - mx.concatenate(chain)).max() < 1e-3
 
 
@@ -175,7 +178,7 @@ def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
     batch = make_batch([e.read() for e in examples], llama.loaded.target.embed)
 
     def gradients(training):
-        head = new_head(llama.loaded, examples, training)
+        head = new_head(Teacher.of(llama.loaded), examples, training)
         head.apply(lambda w: w + 0.05 * mx.random.normal(w.shape, key=mx.random.key(w.size)))
 
         def loss(parameters):
@@ -184,7 +187,7 @@ def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
 
         return dict(tree_flatten(mx.grad(loss)(head.trainable_parameters())))
 
-    ours, stock = gradients(llama.loaded.backend.training()), gradients(Training())
+    ours, stock = gradients(Teacher.of(llama.loaded).operations), gradients(TrainingOps())
     for name in stock.keys() - {"copy_bonuses"}:
         assert mx.abs(ours[name] - stock[name]).max() < 0.01 * mx.abs(stock[name]).max(), name
 
@@ -206,7 +209,7 @@ def test_calibration_finds_the_scale_of_overconfident_logits():
 
 
 def test_held_out_prompts_are_never_trained_on(llama):
-    tokenizer = llama.loaded.tokenizer
+    tokenizer = llama.tokenizer
     for source in (
         lambda seed, side: prompts.built_in(tokenizer, seed, side),
         lambda seed, side: prompts.own([[n] for n in range(40)], seed, side),

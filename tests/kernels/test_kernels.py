@@ -15,16 +15,20 @@ from mlx_lm.models import llama as stock_llama
 from mlx_lm.models import qwen3_5
 
 import mtplx
-from mtplx import kernels
+from mtplx.forge.cpu_operations import CpuTrainingOps
+from mtplx.forge.operations import TrainingOps
 from mtplx.kernels import copies, recurrence, sampling
+from mtplx.kernels import platform as platforms
 from mtplx.kernels.cpu import build, packing
-from mtplx.kernels.cpu.backend import CpuBackend
 from mtplx.kernels.cpu.modules import PagedCache
+from mtplx.kernels.cpu.registry import CpuKernels
 from mtplx.kernels.interface import Span
+from mtplx.kernels.quantization import Quantization
 from mtplx.kernels.sampling import SamplingParams, noise_key
-from mtplx.kernels.training import Training
-from mtplx.models.layers.attention import AttentionLayer
-from mtplx.models.target import Segment, Target
+from mtplx.models.layers.attention import AttentionLayer, attention_layer
+from mtplx.models.layers.stack import SequentialStack
+from mtplx.models.target import ForwardBatch
+from tests.support.delta import random_delta_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
 
@@ -33,14 +37,19 @@ MATMUL_TOLERANCE, LAYER_TOLERANCE = 2e-4, 2e-3
 
 
 @pytest.fixture(scope="module")
-def backend():
-    chosen = kernels.select_backend()
-    assert isinstance(chosen, CpuBackend)
+def kernels():
+    chosen = platforms.select_platform().kernels
+    assert isinstance(chosen, CpuKernels)
     return chosen
 
 
-def packed(backend, weight, bits, group, *affine):
-    matrix = backend.library.matrix(*weight.shape, bits, group)
+@pytest.fixture(scope="module")
+def sampler():
+    return platforms.select_platform().sampler
+
+
+def packed(kernels, weight, bits, group, *affine):
+    matrix = kernels.library.matrix(*weight.shape, bits, group)
     matrix.place()
     matrix.repack(*affine) if affine else matrix.quantize(weight)
     return matrix
@@ -51,7 +60,7 @@ def close(ours, theirs, tolerance):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
+def test_matmul_matches_mlx_and_rows_are_independent(kernels, seed):
     random = np.random.RandomState(seed)
     bits, group = int(random.choice([4, 8])), int(random.choice([32, 64, 128]))
     rows, outputs = int(random.choice([1, 2, 3, 5, 7, 17, 61, 130])), random.randint(1, 90)
@@ -60,7 +69,7 @@ def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
         [mx.bfloat16, mx.float16][seed % 2]
     )
     codes, scales, biases = mx.quantize(weight, group, bits)
-    matrix = packed(backend, weight, bits, group, codes, scales, biases)
+    matrix = packed(kernels, weight, bits, group, codes, scales, biases)
     exact = mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), group, bits)
     ours = matrix.multiply(x)
     assert close(ours, x @ exact.T, MATMUL_TOLERANCE)
@@ -69,22 +78,22 @@ def test_matmul_matches_mlx_and_rows_are_independent(backend, seed):
     assert mx.array_equal(matrix.gather([outputs - 1, 0]).multiply(x), ours[:, [outputs - 1, 0]])
 
 
-def test_8_bits_err_no_more_than_rounding_between_the_extremes(backend):
+def test_8_bits_err_no_more_than_rounding_between_the_extremes(kernels):
     weight = mx.random.normal((400, 128), key=mx.random.key(0))
     weight[3], weight[4] = 0, 0.25
-    ours = packed(backend, weight, 8, 64).lookup(mx.arange(400))
+    ours = packed(kernels, weight, 8, 64).lookup(mx.arange(400))
     groups = weight.reshape(-1, 64)
     step = (groups.max(1) - groups.min(1)) / 255
     assert mx.square(ours - weight).mean() <= 1.02 * mx.square(step).mean() / 12
     assert mx.array_equal(ours[3:5], weight[3:5])
 
 
-def test_4_bits_serve_small_and_large_inputs_alike_and_keep_zero(backend):
+def test_4_bits_serve_small_and_large_inputs_alike_and_keep_zero(kernels):
     random = np.random.RandomState(0)
     sizes, kept = random.choice([0.1, 1, 5], 128), random.rand(400, 128) < 0.9
     weight = mx.array(random.randn(400, 128) * sizes * kept, mx.float32)
     weight[3] = 0
-    matrix, x = packed(backend, weight, 4, 64), mx.array(random.randn(3, 128), mx.float32)
+    matrix, x = packed(kernels, weight, 4, 64), mx.array(random.randn(3, 128), mx.float32)
     ours = matrix.lookup(mx.arange(400))
     errors = np.array(ours - weight) / sizes
     assert errors.std(0).max() < 0.11 and np.abs(errors[~kept]).max() < 0.005
@@ -92,25 +101,26 @@ def test_4_bits_serve_small_and_large_inputs_alike_and_keep_zero(backend):
     assert mx.array_equal(matrix.gather([7]).multiply(x), matrix.multiply(x)[:, 7:8])
 
 
-def test_a_fused_layer_gives_each_4_bit_matrix_its_own_gains(backend):
+def test_a_fused_layer_gives_each_4_bit_matrix_its_own_gains(kernels):
     size = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     args = stock_llama.ModelArgs("llama", **size, num_hidden_layers=1, vocab_size=1, rms_norm_eps=1)
     mx.random.seed(0)
     block = stock_llama.TransformerBlock(args)
     block.apply(lambda w: w * mx.random.uniform(0.2, 3, w.shape[-1:]))
-    backend.prepare(block, 4)
-    x, layers = mx.random.normal((9, 64)), (backend.fuse(block), AttentionLayer(block))
-    assert close(*(layer(x, [Span(layer.new_cache(), 9)]) for layer in layers), LAYER_TOLERANCE)
+    kernels.prepare(block, Quantization(4))
+    x, layers = mx.random.normal((9, 64)), (attention_layer(block, kernels), AttentionLayer(block))
+    assert not isinstance(layers[0], AttentionLayer)
+    assert close(*(layer(x, [Span(layer.new_cache(), 9, 0)]) for layer in layers), LAYER_TOLERANCE)
 
 
-def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_path, monkeypatch):
+def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(kernels, tmp_path, monkeypatch):
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
     monkeypatch.setattr(packing, "MIN_CACHED_BYTES", 0)
 
     def output(seed, revision):
         mx.random.seed(seed)
         module = nn.Sequential(nn.Linear(64, 32, bias=False))
-        backend.prepare(module, 8, revision)
+        kernels.prepare(module, Quantization(8), revision)
         return module(mx.ones((1, 64))).tolist()
 
     first = output(0, "a")
@@ -125,34 +135,22 @@ def test_packed_weights_are_kept_and_a_damaged_copy_is_replaced(backend, tmp_pat
     assert [path == file for path in tmp_path.glob("weights/*")] == [False]
 
 
-@pytest.mark.parametrize(("rows", "kept", "settle"), [(1, 0, True), (4, 2, False), (19, 3, True)])
-def test_the_gated_delta_kernel_matches_stock(backend, rows, kept, settle):
+@pytest.mark.parametrize(("rows", "kept", "advance"), [(1, 0, True), (4, 2, False), (19, 3, True)])
+def test_the_gated_delta_kernel_matches_stock(kernels, rows, kept, advance):
     mx.random.seed(rows)
-    sizes = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 20}
-    net = qwen3_5.GatedDeltaNet(
-        qwen3_5.TextModelArgs(hidden_size=32, linear_value_head_dim=12, **sizes)
-    )
-    memory = recurrence.RecurrentState(
-        *(mx.random.normal(x.shape) for x in recurrence.blank(net, mx.float32))
-    )
-    old, fresh = (
-        recurrence.DeltaInputs(*(mx.random.normal((n, width)) for width in (net.conv_dim, 4, 4)))
-        for n in (4, rows)
-    )
-    before = recurrence.advance(net, memory, old.first(kept))[1] if kept else memory
-    wanted, after = recurrence.advance(net, before, fresh)
-    out, ours = backend.replay(net, memory, old, kept, fresh, settle)
+    rule, state, replay, inputs = random_delta_case(2, 20, 4, 12, kept, rows)
+    wanted, after = recurrence.replay_and_run(rule, state, replay, inputs, advance)
+    out, ours = kernels.delta_rule(rule, state, replay, inputs, advance)
     assert close(out, wanted, 1e-5)
-    assert all(close(a, b, 1e-5) for a, b in zip(ours, after if settle else before, strict=True))
-    _, first = backend.replay(net, memory, old, kept, fresh.first(1), True)
+    assert all(close(a, b, 1e-5) for a, b in zip(ours, after, strict=True))
+    _, first = kernels.delta_rule(rule, state, replay, inputs[:1], True)
     if rows > 1:
-        rest = recurrence.DeltaInputs(*(part[1:] for part in fresh))
-        assert mx.array_equal(backend.replay(net, first, old, 0, rest, True)[0], out[1:])
+        assert mx.array_equal(kernels.delta_rule(rule, first, None, inputs[1:], True)[0], out[1:])
 
 
 @pytest.mark.parametrize("favour", ["kernel", "stock"])
-def test_copies_are_favoured_by_the_length_of_their_match(backend, favour):
-    function = backend.favour_copies if favour == "kernel" else copies.favour_copies
+def test_copies_are_favoured_by_the_length_of_their_match(sampler, favour):
+    function = sampler.favour_copies if favour == "kernel" else copies.favour_copies
 
     def levels(*context):
         arrays = mx.zeros((1, 5)), mx.array([9, 8, 7, 1, 4]), mx.array(context), mx.arange(8.0)
@@ -164,7 +162,7 @@ def test_copies_are_favoured_by_the_length_of_their_match(backend, favour):
 
 
 @pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
-def test_training_operations_and_their_gradients_match_stock(backend, flips):
+def test_training_operations_and_their_gradients_match_stock(kernels, flips):
     mx.random.seed(0)
     a, b = (mx.random.normal((2, lines, 301)) * 0.3 for lines in (19, 35))
     a, b = a.swapaxes(1, 2) if flips[0] else a, b if flips[1] else b.swapaxes(1, 2)
@@ -175,12 +173,12 @@ def test_training_operations_and_their_gradients_match_stock(backend, flips):
         value, gradients = mx.vjp(function, [a, b], [grad])
         return value + gradients
 
-    for ours, theirs in zip(run(backend.training()), run(Training()), strict=True):
+    for ours, theirs in zip(run(CpuTrainingOps(kernels.library)), run(TrainingOps()), strict=True):
         assert close(ours, theirs, 4e-3)
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_evaluating_on_this_thread_gives_what_mlx_gives(backend, seed):
+def test_evaluating_on_this_thread_gives_what_mlx_gives(kernels, seed):
     def graph():
         random = np.random.RandomState(seed)
         start = mx.array(random.randn(8, 8), mx.float32)
@@ -195,45 +193,45 @@ def test_evaluating_on_this_thread_gives_what_mlx_gives(backend, seed):
                 mx.concatenate(mx.split(x, 2, axis=1)[::-1], axis=1),
                 x[::-1, ::-1] + y,
                 mx.contiguous(x[:, ::-1]),
-                backend.library.swiglu(x, y),
+                kernels.library.swiglu(x, y),
                 x.T * y,  # which only MLX can do
             ]
             made.append(choices[random.randint(len(choices) - (seed % 4 > 0))])
         return made[-3:]
 
     ours, stock = graph(), graph()
-    assert backend.library.evaluate(ours) or seed % 4 == 0
+    assert kernels.library.evaluate(ours) or seed % 4 == 0
     assert all(map(mx.array_equal, ours, stock))
 
 
-def test_each_call_of_a_compiled_function_is_evaluated(backend):
+def test_each_call_of_a_compiled_function_is_evaluated(kernels):
     joined = mx.compile(lambda x, y: mx.concatenate([x, y]))
     parts = [mx.array([n]) for n in range(3)]
     whole = joined(joined(parts[0], parts[1])[1:], parts[2])
-    assert backend.library.evaluate([whole]) and whole.tolist() == [1, 2]
+    assert kernels.library.evaluate([whole]) and whole.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("most_outputs", [2, 64])
 def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_outputs):
     monkeypatch.setattr("mtplx.kernels.cpu.modules.MAX_OUTPUTS", most_outputs)
-    fused = llama.loaded.target
-    tokens, taps, results = mx.arange(12), (1, 0), []
-    for target in (fused, Target(fused.model, fused.layers)):
-        caches = [target.new_cache(), target.new_cache()]
-        target.forward(tokens, list(map(Segment, caches, (3, 9))))
-        features = target.forward(tokens, list(map(Segment, caches, (7, 5))), taps)
-        results.append(mx.concatenate([features.hidden, features.tapped(taps)], axis=1))
-    assert len(fused.new_cache().layers) == 1 and mx.array_equal(*results)
+    target, results = llama.loaded.target, []
+    fused = llama.platform.kernels.fuse_stack(target.layers)
+    x = target.embed(mx.arange(12))
+    for stack in (fused, SequentialStack(target.layers, llama.platform.device)):
+        caches = [stack.new_caches(), stack.new_caches()]
+        stack(x, list(map(Span, caches, (3, 9), (0, 0))), ())
+        results.append(mx.stack(stack(x, list(map(Span, caches, (7, 5), (3, 9))), (1, 0))))
+    assert len(fused.new_caches()) == 1 and mx.array_equal(*results)
 
 
 def test_many_sequences_do_not_make_one_huge_primitive(real):
     target, sizes = real.loaded.target, []
-    segments = [Segment(target.new_cache(), 1) for _ in range(20)]
-    library = real.loaded.backend.library
+    spans = [Span(target.new_cache(), 1, 0) for _ in range(20)]
+    library = real.platform.kernels.library
     with pytest.MonkeyPatch.context() as patch:
         run = library.run_layers
         patch.setattr(library, "run_layers", lambda *a: sizes.append(len(a[2])) or run(*a))
-        target.forward(mx.arange(20), segments)
+        target.forward(ForwardBatch(mx.arange(20), spans))
     assert max(sizes) <= 64 and sum(sizes) == 20 * len(target.layers)
 
 
@@ -247,7 +245,7 @@ def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
     assert not waits
 
 
-def test_a_growing_cache_is_never_held_twice(backend):
+def test_a_growing_cache_is_never_held_twice(kernels):
     cache = PagedCache(16, [2**14] * 16)
     mx.eval(cache.reserve(1000))
     mx.clear_cache(), mx.reset_peak_memory()
@@ -262,13 +260,15 @@ def test_pending_kernels_hold_no_python_objects(llama):
     target = llama.loaded.target
     owned = [target.output.matrix, target.layers[0].kernel]
     before = list(map(sys.getrefcount, owned))
-    pending = target.logits(target.forward(mx.array([1]), [Segment(target.new_cache(), 1)]).hidden)
+    pending = target.forward(
+        ForwardBatch(mx.array([1]), [Span(target.new_cache(), 1, 0)], [0])
+    ).logits
     assert list(map(sys.getrefcount, owned)) == before
     mx.eval(pending)
 
 
-def test_wrong_shapes_are_refused(backend):
-    matrix = packed(backend, mx.ones((4, 64)), 8, 64)
+def test_wrong_shapes_are_refused(kernels):
+    matrix = packed(kernels, mx.ones((4, 64)), 8, 64)
     with pytest.raises(ValueError, match="width"):
         matrix.multiply(mx.ones((1, 32)))
     with pytest.raises(ValueError, match="out of range"):
@@ -276,7 +276,7 @@ def test_wrong_shapes_are_refused(backend):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
+def test_fused_layer_matches_stock_and_rows_are_independent(kernels, seed):
     mx.random.seed(seed)
     gated, (heads, kv_heads, dim) = seed % 2, [(4, 2, 32), (9, 3, 64), (2, 2, 16)][seed % 3]
     size = {"hidden_size": 96, "intermediate_size": 160, "head_dim": dim, "rms_norm_eps": 1e-5}
@@ -298,19 +298,21 @@ def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
 
     def run(layer, cuts):
         cache = layer.new_cache()
-        return mx.concatenate([layer(part, [Span(cache, len(part))]) for part in mx.split(x, cuts)])
+        parts = mx.split(x, cuts)
+        return mx.concatenate([layer(p, [Span(cache, len(p), cache.offset)]) for p in parts])
 
-    stock = run(AttentionLayer(block, gated=bool(gated)), [70])
+    stock = run(AttentionLayer(block, has_output_gate=bool(gated)), [70])
     mx.eval(stock)
-    backend.prepare(block, None)
-    fused = backend.fuse(block)
+    kernels.prepare(block, None)
+    fused = attention_layer(block, kernels)
+    assert not isinstance(fused, AttentionLayer)
     whole = run(fused, 1)
     assert close(whole, stock, LAYER_TOLERANCE)
     assert mx.array_equal(whole, run(fused, 150))
     assert mx.array_equal(whole, run(fused, [3, 4, 15, 17, 34, 140]))
     filled, other = fused.new_cache(), fused.new_cache()
-    fused.fill(x[:100], [Span(filled, 100)])
-    shared = fused(mx.concatenate([x[:7], x[100:104]]), [Span(other, 7), Span(filled, 4)])
+    fused.fill(x[:100], [Span(filled, 100, 0)])
+    shared = fused(mx.concatenate([x[:7], x[100:104]]), [Span(other, 7, 0), Span(filled, 4, 100)])
     assert mx.array_equal(shared, mx.concatenate([whole[:7], whole[100:104]]))
 
 
@@ -326,16 +328,16 @@ def test_fused_layer_matches_stock_and_rows_are_independent(backend, seed):
     ],
 )
 @pytest.mark.parametrize("size", [7, 1003])
-def test_sampler_matches_plain_mlx(backend, settings, size):
+def test_sampler_matches_plain_mlx(sampler, settings, size):
     logits = mx.random.normal((40, size), key=mx.random.key(size)) * 2
     logits[::2, 3] = -mx.inf
     params = [SamplingParams(*settings, noise_key(1, row)) for row in range(40)]
     for ids in (None, mx.arange(size) * 3):
-        ours, theirs = backend.sample(logits, params, ids), sampling.sample(logits, params, ids)
+        ours, theirs = sampler.sample(logits, params, ids), sampling.sample(logits, params, ids)
         assert ours[0].tolist() == theirs[0].tolist()
         assert mx.allclose(ours[1], theirs[1], atol=1e-5)
     assert mx.allclose(
-        backend.distribution(logits, params), sampling.distribution(logits, params), atol=1e-5
+        sampler.distribution(logits, params), sampling.distribution(logits, params), atol=1e-5
     )
 
 
@@ -369,16 +371,18 @@ def test_each_instruction_set_on_two_threads(tmp_path, form):
 def test_without_a_compiler_it_says_so_once_and_runs_on_stock(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(kernels, "_cpu_backend", functools.cache(kernels._cpu_backend.__wrapped__))
-    assert [kernels.select_backend().name for _ in range(2)] == ["mlx", "mlx"]
+    monkeypatch.setattr(
+        platforms, "cpu_platform", functools.cache(platforms.cpu_platform.__wrapped__)
+    )
+    assert [platforms.select_platform().name for _ in range(2)] == ["mlx", "mlx"]
     assert caplog.text.count("Install one") == 1
 
 
-def test_a_damaged_library_is_built_again(backend, tmp_path, monkeypatch):
-    sound, built = Path(backend.library.__file__), []
+def test_a_damaged_library_is_built_again(kernels, tmp_path, monkeypatch):
+    sound, built = Path(kernels.library.__file__), []
     monkeypatch.setenv("MTPLX_CACHE", str(tmp_path))
     monkeypatch.setattr(build, "_compile", lambda flags, to: built.append(shutil.copy(sound, to)))
-    monkeypatch.setattr(build.importlib.util, "module_from_spec", lambda spec: backend.library)
+    monkeypatch.setattr(build.importlib.util, "module_from_spec", lambda spec: kernels.library)
     for _ in range(2):
         build.load()
     (library,) = tmp_path.glob("kernels/*.so")

@@ -1,25 +1,22 @@
 """The .metal sources against their references: on Metal where there is one, else emulated."""
 
-import functools
 import itertools
-from types import SimpleNamespace
+import math
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx_lm.models.qwen3_5 import GatedDeltaNet, TextModelArgs
 
-import mtplx
 from mtplx.kernels.metal import delta, head_input, launch, matmul, sample
-from mtplx.kernels.metal.backend import MetalBackend
-from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
+from mtplx.kernels.platform import metal_platform
+from mtplx.kernels.registry import KernelRegistry
 from mtplx.kernels.sampling import SamplingParams, noise_key
-from mtplx.kernels.stock import StockBackend
 from mtplx.kernels.validator import difference
 from mtplx.tuning.doctor import examine_kernels
 from mtplx.tuning.kernels import compare_kernels
-from tests.conftest import load_stock
 from tests.support import metal_emulator
+from tests.support.delta import random_delta_case
+from tests.support.models import load, load_stock
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 PROMPT = list(b"one two three, one two three, one two")
@@ -105,7 +102,7 @@ def head_input_fault(dtype=F32, bits=4, group=32, width=288, rows=2):
         quantized(nn.Embedding, (20, width), dtype, bits, group),
         *norms,
     )
-    return difference(head_input.kernel(*arguments), [StockBackend().head_input(*arguments)])
+    return difference(head_input.kernel(*arguments), [KernelRegistry().head_input(*arguments)])
 
 
 @pytest.mark.parametrize(
@@ -115,24 +112,9 @@ def test_head_input(case):
     assert head_input_fault(*case) is None
 
 
-def delta_fault(dtype=F32, key_heads=1, value_heads=2, dim=32, kept=2, rows=3, settle=False):
-    sizes = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
-    net = GatedDeltaNet(
-        TextModelArgs(hidden_size=32, linear_key_head_dim=dim, linear_value_head_dim=dim, **sizes)
-    )
-    net.set_dtype(dtype)
-    net.A_log = mx.random.uniform(-3, 0, (value_heads,))
-
-    def some(count):
-        return DeltaInputs(
-            *(
-                mx.random.normal((count, width)).astype(dtype)
-                for width in (net.conv_dim, value_heads, value_heads)
-            )
-        )
-
-    memory = RecurrentState(some(3).mixed, 0.1 * mx.random.normal((1, value_heads, dim, dim)))
-    arguments = net, memory, some(kept + 1), kept, some(rows), settle
+def delta_fault(dtype=F32, key_heads=1, value_heads=2, dim=32, kept=2, rows=3, advance=False):
+    case = random_delta_case(key_heads, dim, value_heads, dim, kept, rows, dtype)
+    arguments = *case, advance
     return difference(delta.kernel(*arguments), delta.reference(*arguments))
 
 
@@ -213,27 +195,30 @@ def test_a_planted_off_by_one_is_caught(plant, fault, old, new):
         assert "AddressSanitizer" in str(error)
 
 
-def load_metal(folder, monkeypatch, only=None, **options):
-    backend = MetalBackend()
-    backend.on_gpu = True
-    backend.gate.unused = set(backend.kernels) - set(only or backend.kernels)
+def load_metal(folder, only=None, **options):
+    """With all kernels on, or with `only` those."""
+    model = load(folder, metal_platform(), ignore_eos=True, **options)
+    kernels = model.platform.kernels
+    disabled = set(kernels.names) - set(only or kernels.names)
     if only is None and not mx.metal.is_available():
-        backend.gate.unused.add("compile")  # the emulator needs values, which a trace has not
-    with monkeypatch.context() as patch:
-        patch.setattr("mtplx.model.select_backend", lambda: backend)
-        return mtplx.load(folder, ignore_eos=True, **options), backend.gate
+        disabled.add("compile")  # the emulator needs values, which a trace has not
+    kernels.select(disabled, () if "matmul" in disabled else matmul.ROW_COUNTS)
+    return model, kernels.validator
 
 
 def test_a_hybrid_decodes_through_every_kernel_with_unchanged_output(checkpoint, monkeypatch):
     options = {"max_tokens": 9, "temperature": 0.2, "top_k": 20, "seed": 3}
-    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch)
+    model, validator = load_metal(checkpoint("qwen3_5"))
     result = model.generate(PROMPT, depth=2, **options)
     assert (
         result.tokens
         == load_stock(checkpoint("qwen3_5")).generate(PROMPT, depth=0, **options).tokens
     )
     assert 0 < result.stats.accepted < result.stats.drafted
-    assert (gate.failures, {"matmul", "head_input", "delta", "sample"} - set(gate.passed)) == (
+    assert (
+        validator.failures,
+        {"matmul", "head_input", "delta", "sample"} - set(validator.passed),
+    ) == (
         {},
         set(),
     )
@@ -243,16 +228,16 @@ def test_a_hybrid_decodes_through_every_kernel_with_unchanged_output(checkpoint,
     ("new", "cause"),
     [("* strength * 2", "differs from its reference"), ("* undeclared", "did not compile")],
 )
-def test_the_gate_turns_a_bad_kernel_off_and_output_stays_right(
+def test_the_validator_turns_a_bad_kernel_off_and_output_stays_right(
     checkpoint, monkeypatch, plant, caplog, new, cause
 ):
     plant("* strength", new)
-    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"], max_tokens=20)
+    model, validator = load_metal(checkpoint("qwen3_5"), only=["delta"], max_tokens=20)
     assert (
         model.generate(PROMPT, depth=3).tokens
         == load_stock(checkpoint("qwen3_5")).generate(PROMPT, max_tokens=20, ignore_eos=True).tokens
     )
-    assert cause in gate.failures["delta"]
+    assert cause in validator.failures["delta"]
     assert caplog.text.count("The delta kernel is turned off") == 1
 
 
@@ -261,16 +246,16 @@ def references_as_kernels(monkeypatch):
     """For tests of what surrounds the kernels, which need many launches."""
     for module in (matmul, delta, sample):
         monkeypatch.setattr(module, "kernel", module.reference)
-    monkeypatch.setattr(head_input, "kernel", lambda *given: [StockBackend().head_input(*given)])
+    monkeypatch.setattr(head_input, "kernel", lambda *given: [KernelRegistry().head_input(*given)])
 
 
 def test_deferred_replay_survives_snapshots_and_chained_drafts(
     checkpoint, monkeypatch, references_as_kernels, tmp_path
 ):
-    from tests.engine.test_prefix_cache import ask, turns, words
     from tests.support import tiny
+    from tests.support.conversations import ask, turns, words
 
-    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"])
+    model, validator = load_metal(checkpoint("qwen3_5"), only=["delta"])
     stock, first = load_stock(checkpoint("qwen3_5")), model.encode(turns(words(0)))
     reply = model.generate(first, depth=3, max_tokens=60).tokens
     assert reply == stock.generate(first, depth=0, max_tokens=60, ignore_eos=True).tokens
@@ -280,9 +265,9 @@ def test_deferred_replay_survives_snapshots_and_chained_drafts(
     small = tiny.save_tokenizer(
         tiny.save(tmp_path, config, {n: w for n, w in weights.items() if "mtp" not in n})
     )
-    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch, only=["delta"], head=small)
+    model, validator = load_metal(checkpoint("qwen3_5"), only=["delta"], head=small)
     stats = model.generate(first, depth=3, max_tokens=21).stats
-    assert (stats.accepted, stats.drafted, gate.failures) == (15, 15, {})
+    assert (stats.accepted, stats.drafted, validator.failures) == (15, 15, {})
 
 
 def test_the_head_and_sampler_are_not_traced_again_as_the_cache_grows(
@@ -293,14 +278,12 @@ def test_the_head_and_sampler_are_not_traced_again_as_the_cache_grows(
         mx, "compile", lambda f: compile(lambda *arrays: traces.append(1) or f(*arrays))
     )
     options = {"depth": 1, "temperature": 0.2, "seed": 1, "cache_prompt": False}
-    model, gate = load_metal(
-        checkpoint("qwen3_5"), monkeypatch, only=["compile", "matmul"], **options
-    )
+    model, validator = load_metal(checkpoint("qwen3_5"), only=["compile", "matmul"], **options)
     reply = model.generate(PROMPT, max_tokens=40)
     warmed = len(traces)
     model.generate(PROMPT * 7, max_tokens=40)
-    assert (len(traces), gate.failures) == (warmed, {})
-    assert gate.passed["compile"] == warmed > 0
+    assert (len(traces), validator.failures) == (warmed, {})
+    assert warmed >= validator.passed["compile"] > 0
     assert (
         reply.tokens
         == load_stock(checkpoint("qwen3_5"), **options)
@@ -312,28 +295,20 @@ def test_the_head_and_sampler_are_not_traced_again_as_the_cache_grows(
 def test_the_race_keeps_the_winners_and_doctor_shows_them(
     checkpoint, monkeypatch, references_as_kernels
 ):
-    model, gate = load_metal(checkpoint("qwen3_5"), monkeypatch)
-    gate.failures["compile"] = "did not compile"
-    costs, now = (
-        {"matmul": 1.01, "head_input": 0.99, "delta": 0.8, "sample": 1.2},
-        SimpleNamespace(time=0.0),
-    )
+    model, validator = load_metal(checkpoint("qwen3_5"))
+    validator.failures["compile"] = "did not compile"
+    costs, now = {"matmul": 1.01, "head_input": 0.99, "delta": 0.8, "sample": 1.2}, [0.0]
+    kernels = model.platform.kernels
 
     def clock():
-        now.time += functools.reduce(
-            lambda cost, name: cost * costs[name] ** gate.is_on(name), costs, 1.0
-        )
-        return now.time
+        on = [name for name in costs if validator.is_on(name)]
+        now[0] += math.prod(costs[name] for name in on if name != "matmul" or kernels.matmul_rows)
+        return now[0]
 
-    def race(pin):
-        return compare_kernels(
-            model.new_engine(), PROMPT[:3], model.options(depth=1, max_tokens=70), 0, pin, clock
-        )
-
-    assert race(None) == pytest.approx({name: 1 / cost for name, cost in costs.items()})
-    assert gate.unused == {"sample"}
-    race(False)
-    assert gate.unused == {"sample", "matmul"}
+    model.clock = clock
+    speedups = compare_kernels(model, PROMPT[:3], model.options(depth=1, max_tokens=70), 0)
+    assert speedups == pytest.approx({name: 1 / cost for name, cost in costs.items()})
+    assert (validator.disabled, kernels.matmul_rows) == ({"sample"}, set())
     checks = {check.name: check for check in examine_kernels(model)}
     assert (
         checks["kernel sample"].detail[-3:],
@@ -344,7 +319,7 @@ def test_the_race_keeps_the_winners_and_doctor_shows_them(
 
 
 def test_verify_attention_stays_within_the_fused_kernels_limits(monkeypatch):
-    from mtplx.models.layers.caches import KeyValueCache
+    from mtplx.models.layers.kv_cache import KVCache
 
     attention, rows = mx.fast.scaled_dot_product_attention, []
     monkeypatch.setattr(
@@ -353,7 +328,7 @@ def test_verify_attention_stays_within_the_fused_kernels_limits(monkeypatch):
         lambda q, *a, **k: rows.append(q.shape[2]) or attention(q, *a, **k),
     )
     cache, queries, keys = (
-        KeyValueCache(),
+        KVCache(),
         mx.random.normal((1, 24, 17, 256)),
         mx.random.normal((1, 4, 40, 256)),
     )

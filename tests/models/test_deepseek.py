@@ -9,23 +9,24 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mtplx
+from mtplx.kernels.platform import stock_platform
 from mtplx.models.families import family_for
 from mtplx.models.files.checkpoint import INDEX, HeadSource, head_names
 from mtplx.models.heads.mtp import HeadModule
-from mtplx.models.inspection import Unread
+from mtplx.models.inspection import LazyDevice
 from mtplx.models.layers import latent
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.models.weights import quantize
-from tests.conftest import load_stock
-from tests.models.test_families import PROMPT, draft_error, draft_logits, target_pass
 from tests.models.test_hub import hub  # noqa: F401
-from tests.models.test_layouts import needs_shared, real_model, real_tensors
 from tests.support import tiny
+from tests.support.logits import PROMPT, draft_error, draft_logits, target_pass
+from tests.support.models import load_stock
+from tests.support.real_configs import needs_shared, real_model, real_tensors
 
 
 def trunk_error(model, family):
     target = model.loaded.target
-    logits = target.logits(target_pass(model, tiny.TOKENS[:20], target.new_cache()).hidden)
+    logits = target_pass(model, tiny.TOKENS[:20], target.new_cache()).logits
     return np.abs(logits - np.load(tiny.FIXTURES / f"{family}.npz")["trunk"]).max()
 
 
@@ -189,7 +190,7 @@ def test_head_names_and_shapes_are_the_real_ones(name, monkeypatch):
 )
 def test_real_configs_build(name, indexers, billions):
     model, config = real_model(name)
-    target = family_for(config).target(model, Unread(), None)
+    target = family_for(config).target(model, stock_platform(LazyDevice()), None)
     assert len(target.layers) == config["num_hidden_layers"]
     assert sum("indexer" in block.self_attn for block in model.layers) == indexers
     count = sum(w.size for _, w in tree_flatten(model.parameters()))

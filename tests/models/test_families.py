@@ -11,39 +11,10 @@ from mlx_lm.utils import load_model
 import mtplx
 from mtplx.kernels.interface import Span
 from mtplx.models.families import family_for
-from mtplx.models.target import Segment
-from tests.conftest import load_stock
 from tests.support import tiny
-from tests.support.drafters import Scripted
-
-PROMPT = [int(t) for t in np.random.RandomState(1).randint(0, 256, 45)]
-
-
-def target_pass(model, tokens, cache):
-    target, head = model.loaded.target, model.loaded.head
-    return target.forward(
-        mx.array(tokens), [Segment(cache, len(tokens))], head.taps if head else ()
-    )
-
-
-def draft_logits(model):
-    """Three steps along fixed tokens, after a prompt of twenty."""
-    head, cache = model.loaded.head, model.loaded.target.new_cache()
-    states, own = head.read(target_pass(model, tiny.TOKENS[:20], cache)), head.new_cache(cache)
-    logits = []
-    for tokens in (tiny.TOKENS[1:21], tiny.TOKENS[21:22], tiny.TOKENS[22:23]):
-        scores, states, _ = head.step(mx.array(tokens), states, [Span(own, len(tokens))])
-        logits.append(np.array(scores[0].astype(mx.float32)))
-    return np.stack(logits)
-
-
-def draft_error(model, family):
-    ours, theirs = draft_logits(model), np.load(tiny.FIXTURES / f"{family}.npz")["drafts"]
-    # Outside its best clusters, transformers fills in a low score and we fill in -inf.
-    assert np.array_equal(
-        np.isinf(ours), (theirs == theirs.min(-1, keepdims=True)) & (family == "gemma4_small")
-    )
-    return np.abs(ours - theirs)[np.isfinite(ours)].max()
+from tests.support.drafters import Scripted, generate_with
+from tests.support.logits import PROMPT, draft_error, target_pass
+from tests.support.models import batcher_for, generate_in_chunks, load, load_stock, run_to_the_end
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -51,8 +22,10 @@ def test_logits_match_transformers(tmp_path, family):
     model = load_stock(tiny.write(tmp_path, family), quantize="none")
     target, tolerance = model.loaded.target, 1e-3 if family in tiny.GEMMAS else 1e-4
     cache = target.new_cache()
-    chunks = tiny.TOKENS[:11], tiny.TOKENS[11:12], tiny.TOKENS[12:20]
-    logits = mx.concatenate([target.logits(target_pass(model, c, cache).hidden) for c in chunks])
+    chunks = (0, 11), (11, 12), (12, 20)
+    logits = mx.concatenate(
+        [target_pass(model, tiny.TOKENS[a:b], cache, a).logits for a, b in chunks]
+    )
     assert np.abs(logits - np.load(tiny.FIXTURES / f"{family}.npz")["trunk"]).max() < tolerance
     if family != "llama":
         assert draft_error(model, family) < tolerance
@@ -88,13 +61,12 @@ def mlx_lm_tokens(model, count, **options):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_output_equals_mlx_lms_at_every_depth(checkpoint, family):
     model = load_stock(checkpoint(family), quantize="none", ignore_eos=True, max_tokens=200)
-    model.engine.chunk = 16
     # mlx-lm cannot run shared indexers; there transformers' logits vouch for our plain decoding.
     shares = family == "glm_moe_dsa"
     expected = model.generate(PROMPT, depth=0).tokens if shares else mlx_lm_tokens(model, 200)
     assert len(set(expected)) > 15, "a short loop would prove little"
     for depth in (0, 1, 2, 3):
-        result = model.generate(PROMPT, depth=depth)
+        result = generate_in_chunks(model, PROMPT, 16, depth=depth)
         assert result.tokens == expected
         if depth:
             assert 20 <= result.stats.accepted <= result.stats.drafted - 20
@@ -125,9 +97,10 @@ def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
     model = load_stock(checkpoint(family, dtype), ignore_eos=True, max_tokens=40, **options)
     target, head = model.loaded.target, model.loaded.head
     cache = target.new_cache()
-    features = target_pass(model, PROMPT[:2], cache)
-    step = head.step(mx.array(PROMPT[1:3]), head.read(features), [Span(head.new_cache(cache), 2)])
-    assert features.hidden.dtype == step.logits.dtype == step.state.dtype == getattr(mx, dtype)
+    hidden = target_pass(model, PROMPT[:2], cache).hidden
+    step = head.step(mx.array(PROMPT[1:3]), head.read(hidden), [Span(head.new_cache(cache), 2, 0)])
+    dtypes = {hidden.final.dtype, head.logits(step.features).dtype, step.state.dtype}
+    assert dtypes == {getattr(mx, dtype)}
     sampled = {"temperature": 0.5, "seed": 1}  # greedy text can fall into a loop with no rejections
     drafted = model.generate(PROMPT, depth=3, **sampled)
     assert drafted.tokens == model.generate(PROMPT, depth=0, **sampled).tokens
@@ -136,36 +109,36 @@ def test_narrow_types_stay_narrow_and_exact(checkpoint, family, dtype, options):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_sequences_that_share_passes_get_their_solo_text(checkpoint, family):
-    model = mtplx.load(checkpoint(family), ignore_eos=True, temperature=0.3)
-    engine = model.engine
-    engine.chunk = 16
-    jobs = [
+    model = load(checkpoint(family), ignore_eos=True, temperature=0.3)
+    requests = [
         (PROMPT[: 5 + 12 * i], model.options(depth=i, seed=i, max_tokens=20 + i)) for i in range(4)
     ]
-    sequences = [engine.start(*job) for job in jobs]
-    while running := [sequence for sequence in sequences if not sequence.result]:
-        engine.step(running)
-    for sequence, job in zip(sequences, jobs, strict=True):
-        assert sequence.result.tokens == engine.generate(*job).tokens
+    jobs = [model.new_job(*request) for request in requests]
+    run_to_the_end(batcher_for(model, jobs, chunk_tokens=64))
+    for job, request in zip(jobs, requests, strict=True):
+        assert job.output.result.tokens == model.generate_afresh(*request).tokens
 
 
 def test_a_rejection_reads_no_weights_again(checkpoint):
     model = load_stock(checkpoint("qwen3_5"))
     net, calls = model.loaded.target.model.layers[0].linear_attn, []
-    projection = net["in_proj_qkv"]
-    net["in_proj_qkv"] = lambda x: calls.append(len(x)) or projection(x)
+    (name,) = (name for name in net if name.startswith("in_proj"))
+    projection = net[name]
+    net[name] = lambda x: calls.append(len(x)) or projection(x)
     stats = model.generate(PROMPT, depth=3, max_tokens=40, ignore_eos=True).stats
     assert stats.accepted < stats.drafted
     assert len(calls) == stats.forwards
 
 
 def test_a_sliding_window_forgets_and_still_rolls_back(checkpoint, monkeypatch):
-    monkeypatch.setattr("mtplx.models.layers.caches.GROWTH", 2)
+    monkeypatch.setattr("mtplx.models.layers.kv_cache.GROWTH", 2)
     model = load_stock(checkpoint("gemma4"), quantize="none")
-    sequence = model.engine.start(PROMPT, model.options(depth=3, max_tokens=60, ignore_eos=True))
-    list(model.engine.stream(sequence))
-    assert sequence.result.tokens == mlx_lm_tokens(model, 60)
-    assert sequence.cache.layers[0].arrays()[0].shape[2] <= 8 + 4 + 2
+    job = model.new_job(PROMPT, model.options(depth=3, max_tokens=60, ignore_eos=True))
+    batcher = batcher_for(model, [job])
+    while not job.has_ended:
+        batcher.step()
+    assert job.output.result.tokens == mlx_lm_tokens(model, 60)
+    assert job.sequence.cache.layers[0].arrays()[0].shape[2] <= 8 + 4 + 2
 
 
 OTHERS = {
@@ -200,8 +173,9 @@ def test_other_models_run_without_a_head_and_say_so(tmp_path, kind):
     with pytest.raises(mtplx.OptionError, match="has no MTP head"):
         model.generate(PROMPT, generation_mode="mtp")
     expected = mlx_lm_tokens(model, 40)
-    model.engine.drafter = Scripted(PROMPT + expected, wrong=lambda position: position % 7 == 0)
-    result = model.generate(PROMPT, spec_type="ngram")
+    assert model.generate(PROMPT, depth=0).tokens == model.generate(PROMPT).tokens == expected
+    drafter = Scripted(PROMPT + expected, wrong=lambda position: position % 7 == 0)
+    result = generate_with(model, drafter, PROMPT)
     assert result.tokens == expected
     assert 0 < result.stats.accepted < result.stats.drafted
     assert len(mtplx.load(folder).generate(PROMPT, max_tokens=4, ignore_eos=True).tokens) == 4
@@ -218,11 +192,11 @@ def test_dflash_matches_mlx_vlm(tmp_path):
     head, cache = model.loaded.head, model.loaded.target.new_cache()
     own, expected = head.new_cache(cache), np.load(tiny.FIXTURES / "dflash.npz")["drafts"]
     for (start, end), block in zip([(0, 20), (20, 21)], expected, strict=True):
-        states = head.read(target_pass(model, tiny.TOKENS[start:end], cache))
+        states = head.read(target_pass(model, tiny.TOKENS[start:end], cache, start).hidden)
         step = head.step(
-            mx.array(tiny.TOKENS[start + 1 : end + 1]), states, [Span(own, end - start)]
+            mx.array(tiny.TOKENS[start + 1 : end + 1]), states, [Span(own, end - start, start)]
         )
-        assert np.abs(step.logits[0] - block).max() < 1e-4
+        assert np.abs(head.logits(step.features)[0] - block).max() < 1e-4
 
 
 def test_dflash_drafts_whole_blocks_and_changes_nothing(tmp_path, checkpoint):

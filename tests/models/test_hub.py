@@ -11,8 +11,8 @@ import pytest
 
 import mtplx
 from mtplx.machine import GIB, Machine
-from mtplx.models import loader
 from mtplx.models.files.packs import all_packs, default_pack, find_pack
+from mtplx.models.locate import locate
 from tests.support import tiny
 
 COMMIT = "a" * 40
@@ -155,9 +155,9 @@ def test_refusals_are_explained(hub, cli):
 
 def test_what_will_not_fit_is_not_downloaded(hub):
     with pytest.raises(mtplx.ModelError, match=r"needs at least 20\.3 GiB"):
-        loader.locate(find_pack("qwen-3.8b"), mac("Apple M4", 16))
+        locate(find_pack("qwen-3.8b"), mac("Apple M4", 16))
     with pytest.raises(mtplx.ModelError, match="needs at least"):
-        loader.locate(find_pack("me/tiny"), Machine("small", GIB, GIB))
+        locate(find_pack("me/tiny"), Machine("small", GIB, GIB))
     assert hub.fetched == ["config.json"]
 
 

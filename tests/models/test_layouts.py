@@ -14,11 +14,11 @@ from mtplx.models.families import family_for
 from mtplx.models.heads.mtp import HeadModule
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.models.weights import stack_experts
-from tests.conftest import load_stock
-from tests.models.test_families import draft_error, draft_logits
 from tests.support import tiny
+from tests.support.logits import draft_error, draft_logits
+from tests.support.models import load_stock
+from tests.support.real_configs import needs_shared, real_model, real_tensors
 
-needs_shared = pytest.mark.skipif(not tiny.SHARED.exists(), reason="the real configs are absent")
 VISION_BYTES = 2 * 460_730_096  # the vision tower's parameters, in bfloat16
 GAINS = r"(layernorm|model\.norm|[qk]_norm|mtp\.norm|pre_fc_norm_\w+)\.weight"
 
@@ -198,7 +198,7 @@ def test_a_declared_encoding_wins_over_the_guess(tmp_path):
     )
 
 
-def test_float_heads_become_int8_and_published_ones_stay(tmp_path):
+def test_float_heads_are_quantized_and_published_ones_stay(tmp_path):
     config, trunk, head = split("qwen3_5")
     bits_of = lambda name: 8 if "lm_head" in name else 4  # noqa: E731
     config["quantization"] = {
@@ -213,7 +213,8 @@ def test_float_heads_become_int8_and_published_ones_stay(tmp_path):
         8,
         4,
     )
-    assert {m.bits for m in model.loaded.head.module.modules() if "scales" in m} == {8}
+    assert {m.bits for m in model.loaded.head.module.modules() if "scales" in m} == {5}
+    assert model.files.head_bits(on_gpu=False) == 8
     four = standalone(
         tmp_path / "head", config, quantized(shifted(head), lambda n: "fc." not in n and 4)
     )
@@ -273,26 +274,6 @@ def test_a_repository_neither_runs_code_nor_reads_outside_itself(tmp_path):
         mtplx.load(folder)
 
 
-def real_tensors(name):
-    """A real head's, as lazy zeros."""
-    stored, types = {}, {"F32": mx.float32, "F8_E4M3": mx.uint8}
-    for line in (tiny.SHARED / "tensors" / f"{name}.head.tsv").read_text().splitlines()[1:]:
-        tensor, shape, kind = line.split("\t")
-        last = re.search(r"\{0\.\.(\d+)\}", tensor)
-        names = (
-            [tensor.replace(last[0], str(e)) for e in range(int(last[1]) + 1)] if last else [tensor]
-        )
-        zeros = mx.zeros([int(size) for size in shape.split("x")], types.get(kind, mx.bfloat16))
-        stored |= dict.fromkeys(names, zeros)
-    return stored
-
-
-def real_model(name):
-    config = json.loads((tiny.SHARED / "configs" / f"{name}.json").read_text())
-    kind, args = family_for(config).classes(config)
-    return kind(args.from_dict(config)), config  # lazy, so it takes no memory
-
-
 @needs_shared
 @pytest.mark.parametrize(
     "name",
@@ -334,10 +315,11 @@ def test_trunk_names_and_size_are_the_real_ones():
     "name", ["Qwen--Qwen3.5-27B", "Qwen--Qwen3.8-2.4T-A95B", "google--gemma-4-26B-A4B"]
 )
 def test_real_configs_build(name):
-    from mtplx.models.inspection import Unread
+    from mtplx.kernels.platform import stock_platform
+    from mtplx.models.inspection import LazyDevice
 
     model, config = real_model(name)
-    target = family_for(config).target(model, Unread(), None)
+    target = family_for(config).target(model, stock_platform(LazyDevice()), None)
     layers = config.get("text_config", config)["num_hidden_layers"]
     assert len(target.new_cache().layers) == layers
 

@@ -10,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import mtplx
-from mtplx.engine.round.engine import Engine
+from mtplx.engine.job import InputProcessor
 from mtplx.server.anthropic import Messages
 from mtplx.server.app import create_app
 from mtplx.server.conversation import render
@@ -19,7 +19,7 @@ from mtplx.server.openai import ChatCompletions
 from mtplx.server.responses import Responses
 from mtplx.server.service import Service
 from tests.support import tiny
-from tests.support.scripted import scripted_start
+from tests.support.scripted import scripted_new_job
 
 PARAMETERS = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
 IMAGE = "data:image/png;base64,AAAA"
@@ -36,7 +36,7 @@ def qwen(request, tmp_path_factory):
 
 
 def prompt_for(model, protocol, body):
-    tokenizer = model.loaded.tokenizer
+    tokenizer = model.tokenizer
     return render(protocol(body, "m", tokenizer).prompt, tokenizer).text
 
 
@@ -239,7 +239,7 @@ def test_efforts_become_values_that_the_template_accepts(qwen):
         for n in (1024, 31999, 60000)
     ]
     expected = ["medium", "none", "low", "xhigh", "xhigh", "low", "medium", "xhigh"]
-    graded = "reasoning_effort" in qwen.loaded.tokenizer.template
+    graded = "reasoning_effort" in qwen.tokenizer.template
     assert asked == [e if graded or e == "none" else "medium" for e in expected]
 
 
@@ -307,14 +307,14 @@ def test_ten_tool_turns_reuse_the_previous_prompt(qwen, monkeypatch, turn):
         monkeypatch.context() as patch,
         TestClient(create_app(service, Access()), "http://localhost") as client,
     ):
-        patch.setattr(Engine, "start", scripted_start(choose))
+        patch.setattr(InputProcessor, "new_job", scripted_new_job(choose))
         for number in range(10):
             tokens, cached = turn(
                 client, history, f"{turn.__name__} {number}", speculative={"depth": 3}
             )
             assert cached >= 0.95 * previous
             previous = tokens
-    service.scheduler.stop()
+    service.engine_thread.stop()
     assert prompts[-1].count("<think>\nHm.\n</think>") == 9
     # Left to itself, the model goes on from all those restored states as it would from none.
     warm, cold = (
@@ -339,7 +339,7 @@ def test_a_model_without_tools_in_its_template_can_still_be_made_to_call(llama, 
     with TestClient(create_app(service, Access()), "http://localhost") as client:
         stream = client.post("/v1/messages", json={**body, "stream": True}).text
         (call,) = client.post("/v1/messages", json=body).json()["content"]
-    service.scheduler.stop()
+    service.engine_thread.stop()
     assert (call["name"], list(call["input"])) == ("lamp", ["on"])
     kinds = [
         json.loads(line[6:])["type"] for line in stream.splitlines() if line.startswith("data: ")

@@ -13,7 +13,8 @@ import time
 import httpx
 import mlx.core as mx
 
-from mtplx.engine.round.engine import Engine
+from mtplx.engine.job import InputProcessor
+from mtplx.engine.sequence import Sequence
 from tests.support import tiny
 
 
@@ -22,17 +23,23 @@ def say(text):
 
 
 class Script:
-    """Stands where a sequence's rules would, and allows one token in each row."""
+    """Stands where a sequence's logits processor would, and allows one token in each row."""
 
     constraint = None
 
     def __init__(self, tokens):
         self.tokens = tokens
 
-    def advance(self, token):
-        self.tokens = self.tokens[1:]
+    def advance(self, tokens):
+        self.tokens = self.tokens[len(tokens) :]
 
-    def adjust(self, logits, drafts):
+    def penalize(self, logits, unconfirmed):
+        return logits
+
+    def may_mask(self, num_unconfirmed):
+        return True
+
+    def mask(self, logits, drafts):
         if self.tokens[:1] == [ord("\0")]:
             raise RuntimeError("a scripted fault")
         wanted = mx.array((self.tokens + [tiny.END] * len(logits))[: len(logits)])
@@ -44,12 +51,12 @@ def reply_asked_for(prompt):
     return bytes.fromhex(asked[-1]).decode() if asked else None
 
 
-def scripted_start(choose=reply_asked_for, start=Engine.start):
-    def scripted(engine, prompt, options):
-        sequence, tokenizer = start(engine, prompt, options), engine.model.tokenizer
+def scripted_new_job(choose=reply_asked_for, new_job=InputProcessor.new_job):
+    def scripted(inputs, prompt, options):
+        job, tokenizer = new_job(inputs, prompt, options), inputs.tokenizer
         if (reply := choose(tokenizer.decode(prompt))) is not None:
-            sequence.rules = Script(tokenizer.encode(reply, False))
-        return sequence
+            job.sequence = Sequence(job.sequence.request, Script(tokenizer.encode(reply, False)))
+        return job
 
     return scripted
 
@@ -96,5 +103,5 @@ def eventually(condition):
 if __name__ == "__main__":
     from mtplx.cli import main
 
-    Engine.start = scripted_start()
+    InputProcessor.new_job = scripted_new_job()
     main()

@@ -6,19 +6,15 @@ import random
 
 import pytest
 
-from mtplx.engine.drafting.cost_model import CostModel
-from mtplx.engine.drafting.policy import DraftPolicy, RoundStats
+from mtplx.engine.drafting.acceptance import RoundStats
+from mtplx.engine.drafting.cost_model import CostModel, CostTable
+from mtplx.engine.drafting.policy import DraftPolicy
 from mtplx.tuning import statistics
-from mtplx.tuning.predict import ROWS, CostTable, predicted_speed
+from mtplx.tuning.predict import ROWS, predicted_speed, shares_of
 from mtplx.tuning.prompts import Prompt, read_prompts
 from mtplx.tuning.race import PLAIN, Race
 from mtplx.tuning.timing import TOKENS_PER_SAMPLE
 from mtplx.types import OptionError, Speculation
-
-
-@pytest.fixture(autouse=True)
-def steady_costs():
-    """Here costs are learnt, from simulated times."""
 
 
 def at(depth, **settings):
@@ -85,11 +81,11 @@ def test_a_busy_spell_that_favours_another_depth_is_set_aside():
 
 
 def test_prediction_cuts_recorded_rounds_to_a_depth_and_gate():
-    table = CostTable(0, {rows: 1 + 0.1 * (rows - 1) for rows in ROWS}, step=0.05)
+    table = CostTable(0, {rows: 1 + 0.1 * (rows - 1) for rows in ROWS}, draft_step=0.05)
     rounds = [RoundStats(3, 3, 3, [0.9, 0.9, 0.9]), RoundStats(3, 0, 3, [0.2, 0.9, 0.9])]
     assert predicted_speed(rounds, [table], 2, 0) == pytest.approx(4 / 2.6)
     assert predicted_speed(rounds, [table], 3, 0.5) == pytest.approx(5 / (1.45 + 1.05))
-    assert table.shares() == [0.1, 0.005, 0.05]
+    assert shares_of(table) == [0.1, 0.005, 0.05]
 
 
 def test_costs_are_learnt_through_noise_and_drift():
@@ -99,7 +95,7 @@ def test_costs_are_learnt_through_noise_and_drift():
         seconds = (
             (1 + 0.4 * drafts + 0.1 * drafts) * (1 + index / 600) * chance.lognormvariate(0, 0.15)
         )
-        costs.observe(1 + drafts, drafts, seconds * (5 if index % 40 == 7 else 1))
+        costs.observe(1 + drafts, drafts, 0, seconds * (5 if index % 40 == 7 else 1))
     assert costs.of(3, 2) == pytest.approx(2.0, rel=0.08)
 
 
@@ -107,14 +103,16 @@ def simulate(speculation, confidence, row=0.12, step=0.08, tokens=3000, honest=T
     """The speed over plain decoding, for a head whose confidence is its chance, or a useless one."""
     policy, chance, done, spent = DraftPolicy(), random.Random(0), 0, 0.0
     while done < tokens:
-        (limit,), heard = policy.plan([(speculation, 99)]), []
-        while limit.depth and (not heard or limit.wants_more(heard)):
-            heard.append(confidence(chance, done))
-        kept = limit.keep(heard)
-        accepted = [*(honest and chance.random() < c for c in heard[:kept]), False].index(False)
-        cost = 1 + row * kept + step * len(heard)
+        (budget,), confidences = policy.plan([speculation]), []
+        while budget.depth and (not confidences or budget.wants_another_step(confidences)):
+            confidences.append(confidence(chance, done))
+        kept = budget.num_to_verify(confidences)
+        accepted = [*(honest and chance.random() < c for c in confidences[:kept]), False].index(
+            False
+        )
+        cost = 1 + row * kept + step * len(confidences)
         policy.observe(
-            [RoundStats(kept, accepted, len(heard), heard, kept)],
+            [RoundStats(kept, accepted, len(confidences), confidences, kept)],
             cost * chance.lognormvariate(0, 0.1),
         )
         done, spent = done + 1 + accepted, spent + cost
@@ -141,9 +139,13 @@ def test_drafts_that_do_not_pay_are_given_up(steered):
 
 def test_a_full_batch_is_not_probed_all_the_time():
     """With four streams a row costs most of a token, so a middling head should rest."""
-    policy, chance, drafting_rounds = DraftPolicy([0.12, 0.15, 0.2]), random.Random(0), 0
+    policy, chance, drafting_rounds = (
+        DraftPolicy(CostModel([CostTable.from_shares([0.12, 0.15, 0.2])])),
+        random.Random(0),
+        0,
+    )
     for _ in range(400):
-        depth = policy.plan([(LIVE, 99)] * 4)[0].depth > 0
+        depth = policy.plan([LIVE] * 4)[0].depth > 0
         outcomes = [
             RoundStats(depth, depth * (chance.random() < 0.5), depth, [0.5] * depth, depth)
             for _ in range(4)

@@ -6,9 +6,10 @@ import mlx.core as mx
 
 from mtplx.kernels.interface import Footprint, Span
 from mtplx.machine import GIB, Machine
-from mtplx.models.layers.caches import GROWTH, ModelCache
+from mtplx.models.layers.kv_cache import GROWTH
+from mtplx.models.layers.model_cache import ModelCache
 from mtplx.models.loader import LoadedModel
-from mtplx.models.target import Segment
+from mtplx.models.target import ForwardBatch
 from mtplx.types import OptionError
 
 SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
@@ -40,6 +41,7 @@ class MemoryBudget:
         return self.total - self.weights - self.buffers - self.working
 
     def sequence(self, tokens: int) -> int:
+        """What the caches of one sequence of this length take."""
         return self.footprint.fixed + int(SLACK * self.footprint.per_token * (tokens + GROWTH))
 
     def context_window(self, longest: int, asked: int | None) -> int:
@@ -61,21 +63,24 @@ class MemoryBudget:
 
 def plan_budget(model: LoadedModel, machine: Machine, gigabytes: float | None) -> MemoryBudget:
     footprint = _footprint(model)
-    model.backend.release_memory()
+    model.platform.device.release_memory()
     usable = machine.usable_memory * (1 if machine.metal else SHARED_MACHINE)
     budget = MemoryBudget(
-        int(gigabytes * 1e9 if gigabytes else usable), model.backend.memory_in_use(), footprint
+        int(gigabytes * 1e9 if gigabytes else usable),
+        model.platform.device.memory_in_use(),
+        footprint,
     )
     mx.set_cache_limit(budget.buffers)
     return budget
 
 
 def _footprint(model: LoadedModel) -> Footprint:
-    """From the shapes of a pass that is built and never run."""
+    """From the shapes of the caches after a pass of one token."""
     head, token, cache = model.head, mx.array([0]), model.target.new_cache()
-    features = model.target.forward(token, [Segment(cache, 1)], head.taps if head else ())
+    hidden_layers = head.hidden_layers if head else None
+    _, hidden = model.target.forward(ForwardBatch(token, [Span(cache, 1, 0)], (), hidden_layers))
     if head is None:
         return cache.footprint()
     own = head.new_cache(cache)
-    head.fill(token, head.read(features), [Span(own, 1)])
+    head.fill(token, head.read(hidden) if hidden else token, [Span(own, 1, 0)])
     return ModelCache([cache, own]).footprint()

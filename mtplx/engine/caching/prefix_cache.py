@@ -1,48 +1,64 @@
-"""Reuse what a prompt shares with earlier ones, from memory and from disk."""
+"""Reuse what a prompt shares with earlier ones, from memory and from disk.
+
+Each node of the prefix tree has its KV cache entries. A model with a recurrent state or a sliding
+window can resume only at the end of a node whose state was kept too.
+"""
 
 import logging
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mtplx.engine.caching.budget import MemoryBudget
 from mtplx.engine.caching.disk import DiskStore
-from mtplx.engine.caching.prefix_tree import Match, Node, least_missed, matches, new_root
-from mtplx.engine.sequence import Sequence
-from mtplx.kernels.interface import Arrays, Run
+from mtplx.engine.caching.prefix_tree import Match, Node, cheapest_to_drop, matches, new_root
+from mtplx.kernels.interface import Arrays, Run, Snapshot
 from mtplx.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 MIN_TOKENS = 48  # shorter prefixes are quicker to compute than to keep
-MIN_ON_DISK = 256
-MAX_STATES = 8  # along one conversation
+MIN_ON_DISK = 256  # tokens
+MAX_STATES = 8  # that are kept along one conversation
 MAX_NODES = 2048
-MAX_REPLY_HEADER_TOKENS = 32  # tokens of a reply's own header
+MAX_REPLY_HEADER_TOKENS = 32
 ENTRIES, STATE = ".entries", ".state"
+
+
+class PrefixHit(NamedTuple):
+    length: int  # how many of the prompt's tokens need no prefill; 0 for a miss
+    runs: list[Run]
+    state: Arrays
+    snapshot_positions: list[int]  # where this prompt's prefill should stop and be stored
 
 
 class PrefixCache:
     def __init__(self, budget: MemoryBudget, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._stateful = tokenizer, budget.footprint.fixed > 0
-        # By how many caches a sequence has, since one without the head's cannot serve one with it.
+        # By the parts of a snapshot, since one without the head's cache cannot serve a head.
         self._roots = {count: new_root(f"root{count}") for count in (1, 2)}
         self._nodes: OrderedDict[str, Node] = OrderedDict()  # the least recently used first
         self._memory: OrderedDict[str, Arrays] = OrderedDict()
         self.disk: DiskStore | None = None
         # Half at most, so that memory is not filled to the brim with what may never be used.
-        self._most = self._capacity = budget.caches // 2
+        self._max_bytes = self._capacity = budget.caches // 2
         self.used = 0
 
+    def close(self) -> None:
+        """Wait for the files that are being written."""
+        if self.disk:
+            self.disk.close()
+
     def attach(self, disk: DiskStore) -> None:
+        """Back the cache with files, and index those that are there already."""
         self.disk = disk
-        children: dict[object, list[tuple[str, Any]]] = {}
+        children: dict[str, list[tuple[str, Any]]] = {}
         for name, notes in disk.notes(ENTRIES).items():
-            children.setdefault(isinstance(notes, dict) and str(notes.get("parent")), []).append(
-                (name, notes)
-            )
+            parent_name = str(notes.get("parent")) if isinstance(notes, dict) else ""
+            children.setdefault(parent_name, []).append((name, notes))
         known = list(self._roots.values())
         for parent in known:
             for name, notes in children.get(parent.name, ()):
@@ -51,72 +67,74 @@ class PrefixCache:
                 except (KeyError, TypeError, ValueError, OverflowError):
                     node = parent
                 if node.name + ENTRIES == name:  # the name is a hash of all that was noted
-                    known.append(self._adopt(node))
+                    known.append(self._add_node(node))
                 else:
                     disk.delete(name)
 
-    def resume(self, sequence: Sequence) -> None:
-        """Fill a new sequence's caches as far as can be, and plan where its prefill pauses."""
-        tokens, root = np.array(sequence.tokens, np.int32), self._roots[len(sequence.caches.layers)]
-        while True:
+    def match(self, prompt: Sequence[int], parts: int, log_miss: bool = True) -> PrefixHit:
+        """The longest prefix of `prompt` that can be restored from snapshots of this many parts."""
+        tokens, root = np.array(prompt, np.int32), self._root(parts)
+        loaded = None
+        while loaded is None:
             found = list(matches(root, tokens))
-            usable = [m for m in found if m.node is root or self._can_resume(m)]
+            usable = [match for match in found if match.node is root or self._can_resume(match)]
             best = max(usable, key=lambda match: match.length)
-            if best.length < MIN_TOKENS or self._restore(best, sequence):
-                break
+            loaded = self._load(best) if best.length >= MIN_TOKENS else ([], {})
+        runs, state = loaded
+        length = runs[-1].stop if runs else 0
         nearest = max(found, key=lambda match: (match.length, match.whole))
-        if self._stateful:
-            sequence.snapshot_positions = self._snapshot_positions(
-                tokens, sequence.cached, nearest.length
-            )
-        if not sequence.stats.generated_tokens:
-            sequence.stats.cached_tokens = sequence.cached
-            self._explain(tokens, sequence.cached, nearest)
+        if log_miss:
+            self._log_miss(tokens, length, nearest)
+        positions = (
+            self._snapshot_positions(tokens, length, nearest.length) if self._stateful else []
+        )
+        return PrefixHit(length, runs, state, positions)
+
+    def _root(self, parts: int) -> Node:
+        return self._roots.setdefault(parts, new_root(f"root{parts}"))
 
     def _can_resume(self, match: Match) -> bool:
         return not self._stateful or (match.whole and self._has(match.node.name + STATE))
 
-    def _restore(self, match: Match, sequence: Sequence) -> bool:
-        """False if something has gone missing, which is then no longer offered."""
+    def _load(self, match: Match) -> tuple[list[Run], Arrays] | None:
+        """None if something has gone missing, which is then no longer offered."""
         path = match.node.path()
         stops, runs = [node.start for node in path[1:]] + [match.length], []
         for node, stop in zip(path, stops, strict=True):
             if (entries := self._get(node.name + ENTRIES)) is None:
                 self._remove(node)
-                return False
+                return None
             runs.append(Run(node.start, stop, entries))
-        if (state := self._get(match.node.name + STATE) if self._stateful else {}) is None:
-            return False
-        sequence.caches.restore(runs, state)
-        mx.eval(sequence.caches.arrays())
-        sequence.cached = match.length
+        state = self._get(match.node.name + STATE) if self._stateful else {}
+        if state is None:
+            return None
         self._touch(match.node)
         self.shrink(self._capacity)
-        return True
+        return runs, state
 
-    def _boundaries(self, tokens: Any) -> list[int]:
+    def _message_starts(self, tokens: Any) -> list[int]:
         return list(map(int, np.flatnonzero(tokens == self._tokenizer.turn_token)))
 
-    def _snapshot_positions(self, tokens: Any, cached: int, parted: int) -> list[int]:
-        """Where later prompts are likely to part from this one: after the system prompt, before
+    def _snapshot_positions(self, tokens: Any, cached: int, diverged: int) -> list[int]:
+        """Where later prompts are likely to diverge from this one: after the system prompt, before
         the last message, before the reply (whose reasoning may be dropped), and where this one
-        parted from the others."""
-        starts, end = self._boundaries(tokens), len(tokens) - 1
+        diverged from the others."""
+        starts, end = self._message_starts(tokens), len(tokens) - 1
         wanted = {*starts[1:2], *starts[-2:]}
         if not starts or end - starts[-1] > MAX_REPLY_HEADER_TOKENS:
             wanted.add(end)
-        if parted - cached >= MIN_ON_DISK:
-            wanted.add(parted)
-        return sorted(pause for pause in wanted if pause > cached and pause >= MIN_TOKENS)
+        if diverged - cached >= MIN_ON_DISK:
+            wanted.add(diverged)
+        return sorted(stop for stop in wanted if stop > cached and stop >= MIN_TOKENS)
 
-    def _explain(self, tokens: Any, reused: int, nearest: Match) -> None:
+    def _log_miss(self, tokens: Any, reused: int, nearest: Match) -> None:
         """Positions only: prompts stay out of the log."""
-        shared = nearest.length + bool(nearest.node.parent)
+        shared = nearest.length + 1 if nearest.node.parent else 0
         if len(tokens) <= MIN_TOKENS or (
             reused and ((nearest.whole and reused == nearest.length) or shared == len(tokens))
         ):
             return
-        message = sum(start < shared for start in self._boundaries(tokens))
+        message = len([start for start in self._message_starts(tokens) if start < shared])
         where = f"token {shared}" + (f", in message {message}" if message else "")
         why = f"it differs from the nearest cached prompt at {where}"
         if not nearest.node.parent:
@@ -127,30 +145,33 @@ class PrefixCache:
             why += ", and this model resumes only from a snapshot"
         log.info("Prefix cache miss: reused %d of %d tokens; %s", reused, len(tokens), why)
 
-    def store(self, sequence: Sequence) -> None:
-        if sequence.cached < MIN_TOKENS:
+    def store(self, prefix: Sequence[int], parts: int, snapshot: Callable[[int], Snapshot]) -> None:
+        """`prefix` runs one token past what the caches hold. `snapshot` copies them from a given
+        position on, and is called only if that adds to what is stored."""
+        length = len(prefix) - 1
+        if length < MIN_TOKENS:
             return
-        tokens = np.array(sequence.tokens[: sequence.cached + 1], np.int32)
-        found = matches(self._roots[len(sequence.caches.layers)], tokens)
+        tokens = np.array(prefix, np.int32)
+        found = matches(self._root(parts), tokens)
         node, start = nearest = max(found, key=lambda match: (match.length, match.whole))
-        known = start == sequence.cached
+        known = start == length
         if not (known and self._can_resume(nearest)):
-            entries, state = sequence.caches.snapshot(start)
+            entries, state = snapshot(start)
             if not (known and nearest.whole):
-                node = self._adopt(Node(node, start, tokens[start:].copy()))
+                node = self._add_node(Node(node, start, tokens[start:].copy()))
                 self._put(node.name + ENTRIES, entries)
             if self._stateful:
                 self._put(node.name + STATE, state)
-                self._thin(node)
+                self._limit_states(node)
             self._persist(node)
         self._touch(node)
         self.shrink(self._capacity)
 
-    def _thin(self, end: Node) -> None:
+    def _limit_states(self, end: Node) -> None:
         held = [node for node in end.path() if self._has(node.name + STATE)]
         held.sort(key=lambda node: node.stop)
         if len(held) > MAX_STATES:
-            self._delete(held[least_missed([node.stop for node in held])].name + STATE)
+            self._delete(held[cheapest_to_drop([node.stop for node in held])].name + STATE)
 
     def _persist(self, end: Node) -> None:
         if self.disk and end.stop >= MIN_ON_DISK:
@@ -167,9 +188,9 @@ class PrefixCache:
                             name, notes if name.endswith(ENTRIES) else {}, self._memory[name]
                         )
 
-    def shrink(self, room: int) -> None:
-        """Use at most `room` bytes of memory from now on."""
-        self._capacity = min(self._most, room)
+    def shrink(self, max_bytes: int) -> None:
+        """Use at most this much memory from now on."""
+        self._capacity = min(self._max_bytes, max_bytes)
         while self._memory and self.used > self._capacity:
             name = next(iter(self._memory))
             self._evict(name)
@@ -189,7 +210,7 @@ class PrefixCache:
             if self.disk:
                 self.disk.touch(name)
 
-    def _adopt(self, node: Node) -> Node:
+    def _add_node(self, node: Node) -> Node:
         assert node.parent
         node.parent.children.append(node)
         self._nodes[node.name] = node
@@ -198,7 +219,7 @@ class PrefixCache:
     def _remove(self, top: Node) -> None:
         assert top.parent
         top.parent.children.remove(top)
-        for node in top.family():
+        for node in top.subtree():
             del self._nodes[node.name]
             self._delete(node.name + ENTRIES)
             self._delete(node.name + STATE)

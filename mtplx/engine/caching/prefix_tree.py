@@ -38,7 +38,7 @@ class Node:
             node = node.parent
         return nodes[::-1]
 
-    def family(self) -> list["Node"]:
+    def subtree(self) -> list["Node"]:
         nodes = [self]
         for node in nodes:
             nodes.extend(node.children)
@@ -71,9 +71,9 @@ def matches(root: Node, tokens: Any) -> Iterator[Match]:
                 found.append(Match(node, node.start + same - 1))
 
 
-def least_missed(stops: list[int]) -> int:
-    """Of positions in order, the inner one whose loss leaves the smallest gap for its age. Thinning
-    by this keeps the first, and spaces the rest more widely the further back they lie."""
+def cheapest_to_drop(stops: list[int]) -> int:
+    """The index of the inner position whose loss leaves the smallest gap for its age. Dropping by
+    this rule keeps the first, and spaces the rest more widely the further back they lie."""
     return min(
         range(1, len(stops) - 1),
         key=lambda i: (stops[i + 1] - stops[i - 1]) / (stops[-1] - stops[i] + 1),

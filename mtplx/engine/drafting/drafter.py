@@ -1,65 +1,104 @@
-"""Each round, every sequence takes its drafts from the most promising source."""
+"""The drafter protocol, which covers a drafter's whole life cycle for each sequence."""
 
-from dataclasses import replace
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence as Items
+from typing import Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.forced import ForcedSpans, constrain_draft
-from mtplx.engine.drafting.head import HeadDrafter
-from mtplx.engine.drafting.ngram import Ngrams
-from mtplx.engine.drafting.policy import DraftBudget
-from mtplx.engine.sequence import NO_DRAFT, AcceptResult, Draft, Sequence
-from mtplx.types import FORCED, NGRAM
+from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.sequence import Sequence
+from mtplx.kernels.device import Device
+from mtplx.kernels.interface import Arrays, Run, Snapshot
+from mtplx.models.loader import LoadedModel
+from mtplx.models.target import HiddenStates
+
+State = TypeVar("State")
 
 
-class Drafter(Protocol):
-    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]: ...
+class Draft(NamedTuple):
+    """Guesses at a sequence's next tokens. There may be none, even after steps of the head."""
 
-    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
-        """Called once the sequences have taken their verdicts."""
+    tokens: mx.array  # on the device, and perhaps not evaluated yet
+    sources: tuple[str, ...]  # the drafter of each token
+    host_tokens: list[int] | None = None  # the same tokens, where the host knows them
+    gain: float = 0.0  # the tokens that a lookup's draft is expected to net
+    confidences: tuple[mx.array, ...] = ()  # of a head's tokens, including those it dropped
+    steps: int = 0  # of the head
+    distributions: mx.array | None = None  # what the tokens were sampled from, if `probabilistic`
 
-
-class Lookup(Protocol):
-    """A source that needs no model. It catches up with its sequence whenever it is asked."""
-
-    def __init__(self, sequence: Sequence) -> None: ...
-
-    def guess(self, sequence: Sequence, most: int) -> tuple[list[int], list[float]]:
-        """Tokens, and each one's chance given those before it."""
-
-
-LOOKUPS: dict[str, type[Lookup]] = {FORCED: ForcedSpans, NGRAM: Ngrams}
-
-
-class Combined:
-    def __init__(self, head: HeadDrafter | None) -> None:
-        self.head = head
-
-    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]:
-        drafts = list(map(_look_up, sequences, limits))
-        if self.head:
-            rest = [
-                replace(limit, depth=0) if draft.sources else limit
-                for draft, limit in zip(drafts, limits, strict=True)
-            ]
-            guessed = self.head.propose(sequences, rest)
-            drafts = [d if d.sources else g for d, g in zip(drafts, guessed, strict=True)]
-        return list(map(constrain_draft, sequences, limits, drafts))
-
-    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
-        if self.head:
-            self.head.commit(sequences, verdicts)
+    def read(self, device: Device) -> list[int]:
+        """The tokens on the host, before the round's own wait. This may have to wait for them."""
+        if self.host_tokens is not None:
+            return self.host_tokens
+        device.wait([self.tokens], brief=True)
+        return device.read(self.tokens)
 
 
-def _look_up(sequence: Sequence, limit: DraftBudget) -> Draft:
-    best, best_gain = NO_DRAFT, limit.head_gain
-    for source, kind in LOOKUPS.items():
-        if limit.lookup_depth and source in sequence.options.speculation.sources:
-            if source not in sequence.drafting:
-                sequence.drafting[source] = kind(sequence)
-            tokens, chances = sequence.drafting[source].guess(sequence, limit.lookup_depth)
-            count, gain = limit.worth(chances)
-            if gain > best_gain and count >= limit.n_min:
-                best, best_gain = Draft(mx.array(tokens[:count], mx.int32), (source,) * count), gain
-    return best
+NO_DRAFT = Draft(mx.array([], mx.int32), (), [])
+
+
+class Drafter(ABC, Generic[State]):
+    """One object serves all sequences, and keeps a `State` for each."""
+
+    # Lookups draft first. A drafter that runs a model gets the sequences that they leave.
+    runs_model = False
+    has_cache = False  # whether it has a part in the prefix cache's snapshots
+    hidden_layers: tuple[int, ...] | None = None  # what it reads of a pass; see `ForwardBatch`
+
+    def __init__(self, source: str, model: LoadedModel) -> None:
+        self.source, self.model = source, model
+        self.states: dict[Sequence, State] = {}
+
+    @abstractmethod
+    def new_state(self, sequence: Sequence) -> State: ...
+
+    def attach(self, sequence: Sequence) -> None:
+        """Called before a sequence's prefill, and again after a preemption."""
+        self.states[sequence] = self.new_state(sequence)
+
+    @abstractmethod
+    def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
+        """A draft for each of these decoding sequences. Tokens may be left on the device."""
+
+    def revise(self, sequence: Sequence, budget: DraftBudget, draft: Draft) -> Draft:
+        """A chance to change the draft that was chosen, whoever made it."""
+        return draft
+
+    def commit(self, sequence: Sequence, hidden: HiddenStates | None) -> None:
+        """Called after each round. `hidden` has the rows that the sequence kept."""
+
+    def snapshot(self, sequence: Sequence, start: int) -> Snapshot:
+        """For a drafter with a cache: copy it from position `start` to `sequence.num_computed`."""
+        raise NotImplementedError
+
+    def restore(self, sequence: Sequence, runs: Items[Run], state: Arrays) -> None:
+        """For a drafter with a cache: fill it from snapshots, just after `attach`."""
+        raise NotImplementedError
+
+    def release(self, sequence: Sequence) -> None:
+        self.states.pop(sequence, None)
+
+
+class LookupDrafter(Drafter[State]):
+    """A drafter that runs no model. It guesses, and the budget says how much is verified."""
+
+    @abstractmethod
+    def guess(
+        self, sequence: Sequence, state: State, max_tokens: int
+    ) -> tuple[list[int], list[float]]:
+        """Tokens, and each one's chance of being accepted if those before it are. The sequence
+        may have grown by any number of tokens since the last call."""
+
+    def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
+        return [self._draft(*pair) for pair in zip(sequences, budgets, strict=True)]
+
+    def _draft(self, sequence: Sequence, budget: DraftBudget) -> Draft:
+        if not budget.lookup_depth:
+            return NO_DRAFT
+        tokens, chances = self.guess(sequence, self.states[sequence], budget.lookup_depth)
+        count, gain = budget.best_length(budget.above_threshold(chances[: budget.lookup_depth]))
+        if count < budget.n_min or gain <= budget.head_gain:
+            return NO_DRAFT
+        tokens = tokens[:count]
+        return Draft(mx.array(tokens, mx.int32), (self.source,) * count, tokens, gain)

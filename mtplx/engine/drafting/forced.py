@@ -1,50 +1,72 @@
-"""Drafts from a grammar: wherever only one continuation is legal."""
+"""Drafts from a grammar: the spans where it allows only one continuation."""
+
+from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import DraftBudget
-from mtplx.engine.sequence import Draft, Sequence
-from mtplx.kernels.interface import to_list
-from mtplx.types import FORCED
+from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.drafting.drafter import Draft, LookupDrafter
+from mtplx.engine.grammar import Matcher
+from mtplx.engine.sequence import Sequence
+
+DECAY = 0.97  # for each trial of a grammar that is only for drafts
 
 
-class ForcedSpans:
-    """Follows the constraint, or a grammar for drafts, which a reply may leave and re-enter."""
+@dataclass
+class DraftGrammarState:
+    """Follows a grammar that is only for drafts. A reply may leave it and enter it again."""
 
-    def __init__(self, sequence: Sequence) -> None:
-        self._seen = sequence.stats.prompt_tokens
-        if sequence.draft_matcher:
-            sequence.draft_matcher.rewind(0)
-        self._hits, self._tries = 4.0, 4.2
+    matcher: Matcher | None
+    num_read: int
+    hits: float = 4.0
+    trials: float = 4.2
 
-    def guess(self, sequence: Sequence, most: int) -> tuple[list[int], list[float]]:
-        if sequence.rules and sequence.rules.constraint:
-            tokens = sequence.rules.constraint.forced()[:most]
-            return tokens, [1.0] * len(tokens)
-        matcher = sequence.draft_matcher
-        if matcher is None:
-            return [], []
-        for token in sequence.tokens[self._seen :]:
+    def read(self, matcher: Matcher, tokens: list[int]) -> None:
+        for token in tokens[self.num_read :]:
             if matcher.consumed and (forced := matcher.forced()):
-                self._hits = 0.97 * self._hits + (forced[0] == token)
-                self._tries = 0.97 * self._tries + 1
+                self.hits = DECAY * self.hits + (1 if forced[0] == token else 0)
+                self.trials = DECAY * self.trials + 1
             if not matcher.advance(token):
                 matcher.rewind(0)
                 matcher.advance(token)
-        self._seen = len(sequence.tokens)
-        tokens = matcher.forced()[:most] if matcher.consumed else []
-        return tokens, [self._hits / self._tries] * len(tokens)
+        self.num_read = len(tokens)
 
 
-def constrain_draft(sequence: Sequence, limit: DraftBudget, draft: Draft) -> Draft:
-    """Cut a draft where a constraining grammar forbids it, and go on with what that forces.
+class ForcedSpanDrafter(LookupDrafter[DraftGrammarState]):
+    def new_state(self, sequence: Sequence) -> DraftGrammarState:
+        grammar, matcher = sequence.request.options.speculation.grammar, None
+        if grammar:
+            matcher = Matcher(grammar, self.model.tokenizer, self.model.vocabulary_size)
+        return DraftGrammarState(matcher, len(sequence.request.prompt))
 
-    Rejection sampling needs its drafts exactly as they were drawn, so those are left alone.
-    """
-    matcher = sequence.rules and sequence.rules.constraint
-    wanted = FORCED in sequence.options.speculation.sources and limit.lookup_depth
-    if not (matcher and wanted) or draft.distributions is not None:
-        return draft
-    tokens, kept = matcher.constrain_draft(to_list(draft.tokens), limit.lookup_depth)
-    sources = draft.sources[:kept] + (FORCED,) * (len(tokens) - kept)
-    return draft._replace(tokens=mx.array(tokens, mx.int32), sources=sources)
+    def guess(
+        self, sequence: Sequence, state: DraftGrammarState, max_tokens: int
+    ) -> tuple[list[int], list[float]]:
+        if constraint := _constraint_of(sequence):
+            tokens = constraint.forced()[:max_tokens]
+            return tokens, [1.0] * len(tokens)
+        if state.matcher is None:
+            return [], []
+        state.read(state.matcher, sequence.tokens)
+        tokens = state.matcher.forced()[:max_tokens] if state.matcher.consumed else []
+        return tokens, [state.hits / state.trials] * len(tokens)
+
+    def revise(self, sequence: Sequence, budget: DraftBudget, draft: Draft) -> Draft:
+        """Cut a draft where the output's grammar forbids it, and go on with what that forces.
+
+        This waits for a head's tokens, but the grammar's masks need them on the host anyway.
+        Rejection sampling needs its drafts exactly as they were sampled, so those are left alone.
+        """
+        constraint = _constraint_of(sequence)
+        if not (constraint and budget.lookup_depth) or draft.distributions is not None:
+            return draft
+        guesses = draft.read(self.model.platform.device)
+        tokens, kept = constraint.constrain_draft(guesses, budget.lookup_depth)
+        sources = draft.sources[:kept] + (self.source,) * (len(tokens) - kept)
+        return draft._replace(
+            tokens=mx.array(tokens, mx.int32), sources=sources, host_tokens=tokens
+        )
+
+
+def _constraint_of(sequence: Sequence) -> Matcher | None:
+    return sequence.logits_processor.constraint if sequence.logits_processor else None

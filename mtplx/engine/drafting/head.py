@@ -1,194 +1,258 @@
-"""Drafts from a head, chained on the device, or from a model that stands in for one."""
+"""Drafts from a head or a draft model, chained on the device.
+
+The head's KV cache keeps only entries that were made from the target model's hidden states. It
+drops every drafted entry. Accepted tokens are added again in the first step of the next draft.
+"""
 
 import functools
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import DraftBudget
-from mtplx.engine.drafting.vocabulary import DraftVocabulary
-from mtplx.engine.sequence import NO_DRAFT, AcceptResult, Draft, Sequence
+from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.drafting.drafter import NO_DRAFT, Draft, Drafter
+from mtplx.engine.drafting.vocabulary import ContextTokens, DraftVocabulary
+from mtplx.engine.sequence import Sequence
 from mtplx.kernels.copies import WINDOW
-from mtplx.kernels.interface import Cache, Span, to_list
+from mtplx.kernels.interface import Arrays, Cache, Run, Snapshot, Span, concatenate
 from mtplx.kernels.sampling import SamplingParams
 from mtplx.models.loader import LoadedModel
+from mtplx.models.target import HiddenStates
 
-BACKLOG = 48  # rows that may wait for the head's next draft before they are cached on their own
-FOLDED_ROWS = 4  # more than these are cheaper to cache apart, as keys and values alone
-GPU_BURST = 4  # steps between looks at the gate, since each look stalls the device
+MAX_BACKLOG = 48  # hidden states that may wait for the head's next draft before they are cached
+MAX_CATCH_UP_ROWS = 4  # more than these are cheaper to cache apart, as keys and values alone
+GPU_STEPS_PER_WAIT = 4  # between reads of the confidences, since each read stalls a GPU
+MAX_SHORTLIST_CHAINS = 2  # each reads the shortlist, so more are better off sharing the whole layer
+
+Inputs = tuple[mx.array, mx.array, Span]  # tokens, the hidden states before them, and their span
 
 
 @dataclass
 class HeadState:
-    """The cache holds only entries made from the trunk's true states."""
-
     cache: Cache
-    seen: int  # the next token to read
-    settled: int  # the trunk's rows that have been heard of
-    backlog: list[mx.array] = field(default_factory=list)  # their states, where not yet read
+    num_entries: int = 0  # in the cache
+    backlog: list[mx.array] = field(default_factory=list)  # hidden states that it has not read
+    context_tokens: ContextTokens = field(default_factory=ContextTokens)
 
 
 @dataclass
 class Chain:
-    """One sequence's drafts, as they are made."""
+    """One sequence's draft, while it is being made."""
 
     sequence: Sequence
-    limit: DraftBudget
-    tokens: list[mx.array] = field(default_factory=list)  # each [1], or one [block]
-    confidences: list[mx.array] = field(default_factory=list)
-    distributions: list[mx.array] = field(default_factory=list)
-    state: mx.array = field(init=False)
+    budget: DraftBudget
+    state: HeadState
     length: int = 0
+    tokens: list[mx.array] = field(default_factory=list)  # of each step: [1], or [block_size]
+    confidences: list[mx.array] = field(default_factory=list)
+    known_confidences: list[float] = field(default_factory=list)  # those that the host has read
+    distributions: list[mx.array] = field(default_factory=list)
+    hidden: mx.array = field(init=False)  # from the last step
 
-    def draw(self, ahead: int) -> SamplingParams:
-        draw, sampling = self.sequence.draw(ahead), self.sequence.draft_sampling
-        # A weak head does better to heed the noise less than the target does.
-        share = 0 if sampling == "greedy" else self.sequence.options.speculation.draft_temperature
-        key = self.sequence.fresh_key("draft", ahead) if sampling == "probabilistic" else draw.key
-        return draw._replace(temperature=draw.temperature * share, key=key)
+    def sampling_params(self, row: int) -> SamplingParams:
+        request, start = self.sequence.request, len(self.sequence.tokens)
+        params, how = request.sampling_params(start + row), request.draft_sampling
+        if how == "greedy":
+            return params._replace(temperature=0.0)
+        key = request.independent_key("draft", start, row) if how == "probabilistic" else params.key
+        # A weak head agrees more often when it samples at a lower temperature than the target.
+        share = request.options.speculation.draft_temperature
+        return SamplingParams(params.temperature * share, *params[1:4], key)
 
     @functools.cached_property
-    def context(self) -> mx.array:
+    def recent_tokens(self) -> mx.array:
         return mx.array(self.sequence.tokens[-WINDOW:], mx.int32)
 
-    def heard(self) -> list[float]:
-        return [value for part in self.confidences for value in to_list(part)]
+    def next_inputs(self) -> Inputs:
+        position = self.state.num_entries + self.length - 1
+        return self.tokens[-1], self.hidden, Span(self.state.cache, 1, position)
 
 
-class HeadDrafter:
-    def __init__(self, model: LoadedModel) -> None:
-        assert model.head
-        self._head, self._backend = model.head, model.backend
-        self._vocabulary_size = model.vocabulary_size
-        self._trimmed = functools.lru_cache(maxsize=2)(functools.partial(DraftVocabulary, model))
-        self._burst = GPU_BURST if model.backend.on_gpu else 1
+class HeadDrafter(Drafter[HeadState]):
+    runs_model = True
+    has_cache = True
 
-    def propose(self, sequences: list[Sequence], limits: list[DraftBudget]) -> list[Draft]:
-        chains = list(map(Chain, sequences, limits))
-        active = started = [chain for chain in chains if chain.limit.depth]
-        if not started:
+    def __init__(self, source: str, model: LoadedModel) -> None:
+        super().__init__(source, model)
+        assert model.head and model.head.kind == source
+        self._head, self.hidden_layers = model.head, model.head.hidden_layers
+        self._device, self._sampler = model.platform.device, model.platform.sampler
+        self._vocabulary = functools.lru_cache(maxsize=2)(functools.partial(DraftVocabulary, model))
+        self._steps_per_wait = GPU_STEPS_PER_WAIT if self._device.is_asynchronous else 1
+
+    def new_state(self, sequence: Sequence) -> HeadState:
+        return HeadState(self._head.new_cache(sequence.cache))
+
+    def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
+        chains = [Chain(s, b, self.states[s]) for s, b in zip(sequences, budgets, strict=True)]
+        drafting = [chain for chain in chains if chain.budget.depth]
+        if not drafting:
             return [NO_DRAFT] * len(chains)
-        kind = self._head.kind
-        for sequence in (chain.sequence for chain in started):
-            if sequence.cached - sequence.drafting[kind].seen > FOLDED_ROWS:
-                self._fill(sequence, sequence.cached, dispatch=False)
-        # The first step also catches up on what the trunk has settled since the last draft.
-        self._step(active, [self._take(c.sequence, len(c.sequence.tokens)) for c in active])
-        caches = [chain.sequence.drafting[kind].cache for chain in started]
-        for cache in caches:
-            cache.begin()
+        self._step(drafting, [self._first_inputs(chain.sequence) for chain in drafting])
+        for chain in drafting:
+            chain.state.cache.begin()
+        active = drafting
         while active := self._continuing(active):
-            spans = [Span(chain.sequence.drafting[kind].cache, 1) for chain in active]
-            self._step(
-                active, [(c.tokens[-1], c.state, s) for c, s in zip(active, spans, strict=True)]
+            self._step(active, [chain.next_inputs() for chain in active])
+        for chain in drafting:
+            chain.state.cache.commit(0)
+        self._read_confidences([chain for chain in drafting if chain.budget.reads_confidences])
+        return [self._draft_of(chain) if chain.length else NO_DRAFT for chain in chains]
+
+    def commit(self, sequence: Sequence, hidden: HiddenStates | None) -> None:
+        state = self.states[sequence]
+        if self.hidden_layers is not None:
+            assert hidden
+            state.backlog.append(self._head.read(hidden))
+        if sequence.finish_reason:
+            return
+        if not sequence.is_decoding:
+            self._catch_up(sequence)
+        elif sequence.num_computed - self._next_token(state) > MAX_BACKLOG:
+            self._fill(sequence, sequence.num_computed)  # a draft starts from the last state
+        else:
+            return
+        # Or a graph that nothing needs yet would hold on to the target's hidden states.
+        self._device.dispatch([*state.cache.arrays(), *state.backlog])
+
+    def snapshot(self, sequence: Sequence, start: int) -> Snapshot:
+        self._catch_up(sequence)
+        return self.states[sequence].cache.snapshot(start)
+
+    def restore(self, sequence: Sequence, runs: Items[Run], state: Arrays) -> None:
+        self.states[sequence].cache.restore(runs, state)
+        self.states[sequence].num_entries = runs[-1].stop
+        self._device.wait(self.states[sequence].cache.arrays())
+
+    def _next_token(self, state: HeadState) -> int:
+        """The index of the first token that the head has not read."""
+        return self._head.first_token + state.num_entries
+
+    def _catch_up(self, sequence: Sequence) -> None:
+        """Make the head's cache as long as the target's."""
+        self._fill(sequence, sequence.num_computed + self._head.first_token)
+
+    def _fill(self, sequence: Sequence, stop: int) -> None:
+        if stop > self._next_token(self.states[sequence]):
+            tokens, hidden, span = self._take_unread(sequence, stop)
+            self._head.fill(tokens, hidden, [span])
+
+    def _first_inputs(self, sequence: Sequence) -> Inputs:
+        """A draft's first step also reads the tokens that were confirmed since the last draft."""
+        if sequence.num_computed - self._next_token(self.states[sequence]) > MAX_CATCH_UP_ROWS:
+            self._fill(sequence, sequence.num_computed)
+        return self._take_unread(sequence, len(sequence.tokens))
+
+    def _take_unread(self, sequence: Sequence, stop: int) -> Inputs:
+        state = self.states[sequence]
+        tokens = sequence.tokens[self._next_token(state) : stop]
+        span = Span(state.cache, len(tokens), state.num_entries)
+        state.num_entries += len(tokens)
+        if self.hidden_layers is None:
+            return mx.array(tokens, mx.int32), mx.zeros((len(tokens), 1)), span
+        hidden, state.backlog = concatenate(state.backlog), []
+        if len(hidden) > len(tokens):
+            hidden, state.backlog = hidden[: len(tokens)], [mx.contiguous(hidden[len(tokens) :])]
+        return mx.array(tokens, mx.int32), hidden, span
+
+    def _step(self, chains: list[Chain], inputs: list[Inputs]) -> None:
+        tokens, hidden, spans = zip(*inputs, strict=True)
+        features, states = self._head.step(concatenate(tokens), concatenate(hidden), spans)
+        if len(chains) == 1:
+            self._sample(chains[0], *self._logits(chains[0], features), states)
+        else:
+            # Scoring the whole vocabulary for all chains at once reads the output layer once.
+            whole = self._head.logits(features)
+            for index, chain in enumerate(chains):
+                row = slice(index, index + 1)
+                logits, ids = self._logits(chain, features[row], whole[row], len(chains))
+                self._sample(chain, logits, ids, states[row])
+        self._device.dispatch_early([chain.tokens[-1] for chain in chains])
+
+    def _logits(
+        self, chain: Chain, features: mx.array, whole: mx.array | None = None, num_chains: int = 1
+    ) -> tuple[mx.array, mx.array | None]:
+        """One chain's logits, and the token of each column if they are not the whole vocabulary's.
+        `whole` is the latter, if it has been built already."""
+        head, speculation = self._head, chain.sequence.request.options.speculation
+        if head.output is not None and (speculation.draft_vocab or head.vocabulary is not None):
+            return self._trimmed_logits(chain, features, speculation.draft_vocab)
+        if head.shortlist and speculation.uses_shortlist and num_chains <= MAX_SHORTLIST_CHAINS:
+            logits, ids = head.shortlist.for_shapes(())(features)
+            return logits, ids
+        logits = head.logits(features) if whole is None else whole
+        return logits[0, : chain.budget.depth] if head.block_size else logits, None
+
+    def _trimmed_logits(
+        self, chain: Chain, features: mx.array, size: int
+    ) -> tuple[mx.array, mx.array]:
+        head, sequence = self._head, chain.sequence
+        vocabulary = self._vocabulary(size)
+        logits, ids = vocabulary.logits(features, sequence.tokens, chain.state.context_tokens)
+        if head.copy_bonuses is not None:
+            context = mx.concatenate([chain.recent_tokens, *chain.tokens])
+            logits = self._sampler.favour_copies(
+                logits, ids, context, head.copy_bonuses, self.model.vocabulary_size
             )
-        for cache in caches:
-            cache.commit(0)
-        drafts = [self._finish(chain) if chain.length else NO_DRAFT for chain in chains]
-        if self._backend.on_gpu:  # on a CPU it would only take a core from Python
-            mx.async_eval([draft.tokens for draft in drafts])
-        return drafts
+        return logits, ids
 
-    def commit(self, sequences: list[Sequence], verdicts: list[AcceptResult]) -> None:
-        for sequence, verdict in zip(sequences, verdicts, strict=True):
-            if state := sequence.drafting.get(self._head.kind):
-                kept = verdict.features.rows(0, sequence.cached - state.settled)
-                state.backlog.append(self._head.read(kept))
-                state.settled = sequence.cached
-                if not sequence.decoding:
-                    self.catch_up(sequence)
-                elif sequence.cached - state.seen > BACKLOG:
-                    self._fill(sequence, sequence.cached)  # a draft starts from the last row
-
-    def follow(self, sequence: Sequence) -> Cache | None:
-        """Give a sequence a cache of the head's, if it uses the head."""
-        if self._head.kind not in sequence.options.speculation.sources:
-            return None
-        state = HeadState(self._head.new_cache(sequence.cache), self._head.first_token, 0)
-        sequence.drafting[self._head.kind] = state
-        return state.cache
-
-    def resume(self, sequence: Sequence) -> None:
-        """Both caches have been restored."""
-        if state := sequence.drafting.get(self._head.kind):
-            state.seen, state.settled = sequence.cached + self._head.first_token, sequence.cached
-
-    def catch_up(self, sequence: Sequence) -> None:
-        """Leave the head's cache as long as the trunk's. That takes only keys and values."""
-        if self._head.kind in sequence.drafting:
-            self._fill(sequence, sequence.cached + self._head.first_token)
-
-    def _fill(self, sequence: Sequence, end: int, dispatch: bool = True) -> None:
-        state = sequence.drafting[self._head.kind]
-        if end > state.seen:
-            tokens, states, span = self._take(sequence, end)
-            self._head.fill(tokens, states, [span])
-            if dispatch:  # or a graph that nothing needs yet would hold on to the trunk's states
-                mx.async_eval(state.cache.arrays(), state.backlog)
-
-    def _take(self, sequence: Sequence, end: int) -> tuple[mx.array, mx.array, Span]:
-        """The head's unread tokens before `end`, with the states before them."""
-        state: HeadState = sequence.drafting[self._head.kind]
-        tokens, states = sequence.tokens[state.seen : end], mx.concatenate(state.backlog)
-        state.seen, state.backlog = end, []
-        if end == sequence.cached:
-            states, state.backlog = states[:-1], [mx.contiguous(states[-1:])]
-        return mx.array(tokens, mx.int32), states, Span(state.cache, len(tokens))
-
-    def _step(self, chains: list[Chain], inputs: list[tuple[mx.array, mx.array, Span]]) -> None:
-        head, backend = self._head, self._backend
-        tokens, states, spans = zip(*inputs, strict=True)
-        step = head.step(mx.concatenate(list(tokens)), mx.concatenate(list(states)), spans)
-        for index, chain in enumerate(chains):
-            own, ids = slice(index, index + 1), None
-            size = chain.sequence.options.speculation.draft_vocab
-            if head.block:
-                logits = step.logits[index, : chain.limit.depth]
-            elif (size or head.vocabulary is not None) and step.output_input is not None:
-                hidden = step.output_input if len(chains) == 1 else step.output_input[own]
-                logits, ids = self._trimmed(size).logits(chain.sequence, hidden)
-                if (bonuses := head.copy_bonuses) is not None:
-                    context = mx.concatenate([chain.context, *chain.tokens])
-                    logits = backend.favour_copies(
-                        logits, ids, context, bonuses, self._vocabulary_size
-                    )
-            else:
-                logits = step.logits if len(chains) == 1 else step.logits[own]
-            chain.state = step.state if len(chains) == 1 else step.state[own]
-            params = [chain.draw(chain.length + row) for row in range(len(logits))]
-            guesses, confidences = backend.sample(logits, params, ids)
-            chain.tokens.append(guesses)
-            chain.confidences.append(confidences)
-            chain.length += len(logits)
-            if chain.sequence.draft_sampling == "probabilistic":
-                chain.distributions.append(self._spread(backend.distribution(logits, params), ids))
-
-    def _spread(self, probabilities: mx.array, ids: mx.array | None) -> mx.array:
-        """Over the whole vocabulary."""
-        if ids is None:
-            return probabilities
-        whole = mx.zeros((len(probabilities), self._vocabulary_size))
-        whole[:, ids] = probabilities
-        return whole
+    def _sample(
+        self, chain: Chain, logits: mx.array, ids: mx.array | None, hidden: mx.array
+    ) -> None:
+        params = [chain.sampling_params(chain.length + row) for row in range(len(logits))]
+        tokens, confidences = self._sampler.sample(logits, params, ids)
+        chain.tokens.append(tokens)
+        chain.confidences.append(confidences)
+        chain.length += len(logits)
+        chain.hidden = hidden
+        if chain.sequence.request.draft_sampling == "probabilistic":
+            distribution = self._sampler.distribution(logits, params)
+            if ids is not None:
+                whole = mx.zeros((len(logits), self.model.vocabulary_size))
+                whole[:, ids] = distribution
+                distribution = whole
+            chain.distributions.append(distribution)
 
     def _continuing(self, chains: list[Chain]) -> list[Chain]:
-        chains = [c for c in chains if c.length < c.limit.depth and not self._head.block]
-        gated = [chain for chain in chains if chain.limit.gated]
-        if not gated or gated[0].length % self._burst:
+        """The chains that take another step."""
+        if self._head.block_size:
+            return []
+        chains = [chain for chain in chains if chain.length < chain.budget.depth]
+        reading = [chain for chain in chains if chain.budget.reads_confidences]
+        if not reading or reading[0].length % self._steps_per_wait:
             return chains
-        self._backend.evaluate([part for chain in gated for part in chain.confidences], brief=True)
-        return [c for c in chains if not c.limit.gated or c.limit.wants_more(c.heard())]
+        self._read_confidences(reading)
+        return [
+            chain
+            for chain in chains
+            if not chain.budget.reads_confidences
+            or chain.budget.wants_another_step(chain.known_confidences)
+        ]
 
-    def _finish(self, chain: Chain) -> Draft:
-        count, distributions = chain.length, None
-        if chain.limit.gated:
-            self._backend.evaluate(chain.confidences, brief=True)
-            count = chain.limit.keep(chain.heard())
-        # Under rejection sampling, whether a draft is verified must not depend on later ones.
-        if count < chain.limit.n_min and not chain.distributions:
+    def _read_confidences(self, chains: list[Chain]) -> None:
+        behind = [chain for chain in chains if len(chain.known_confidences) < chain.length]
+        if behind:
+            self._device.wait([part for chain in behind for part in chain.confidences], brief=True)
+        for chain in behind:
+            parts = map(self._device.read, chain.confidences)
+            chain.known_confidences = [confidence for part in parts for confidence in part]
+
+    def _draft_of(self, chain: Chain) -> Draft:
+        count = chain.length
+        if chain.budget.reads_confidences:
+            count = chain.budget.num_to_verify(chain.known_confidences)
+        # Under rejection sampling, whether a token is verified must not depend on later ones.
+        if count < chain.budget.n_min and not chain.distributions:
             count = 0
-        if chain.distributions and count:
-            distributions = mx.concatenate(chain.distributions)[:count]
-        tokens = mx.concatenate(chain.tokens)[:count] if count else NO_DRAFT.tokens
-        sources, steps = (self._head.kind,) * count, len(chain.tokens)
-        return Draft(tokens, sources, tuple(chain.confidences), steps, distributions)
+        confidences, steps = tuple(chain.confidences), len(chain.tokens)
+        if not count:
+            return NO_DRAFT._replace(confidences=confidences, steps=steps)
+        tokens = concatenate(chain.tokens)
+        return Draft(
+            tokens if count == chain.length else tokens[:count],
+            (self.source,) * count,
+            confidences=confidences,
+            steps=steps,
+            distributions=concatenate(chain.distributions)[:count] if chain.distributions else None,
+        )

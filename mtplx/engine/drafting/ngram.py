@@ -1,14 +1,18 @@
-"""Drafts from the context: find the longest end of the text that came before, and copy on."""
+"""Drafts from the context: find the longest suffix that came before, and copy what followed it."""
 
 from bisect import bisect_right
+from dataclasses import dataclass, field
 
+from mtplx.engine.drafting.drafter import LookupDrafter
 from mtplx.engine.sequence import Sequence
 
-# The least match length of each level, and its chance before the reply has shown its own.
+# Matches are grouped by length. These are each group's shortest match, and its acceptance rate
+# before the reply has shown its own.
 LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 PRIORS = (0.15, 0.3, 0.42, 0.55, 0.68, 0.78, 0.86, 0.92, 0.96)
-PRIOR_WEIGHT = 8
-MEMORY = 0.98  # for each trial at the same level
+PRIOR_TRIALS = 8
+DECAY = 0.98  # for each trial in the same group
+MIN_SURVIVAL = 0.02  # a guess ends where so little chance is left that it is all right
 
 
 class SuffixAutomaton:
@@ -49,27 +53,48 @@ class SuffixAutomaton:
         self._end[repeated] = self.size  # the latest copy is the likeliest to go on the same way
 
 
-class Ngrams:
-    def __init__(self, sequence: Sequence) -> None:
-        self._index = SuffixAutomaton()
-        self._hits, self._tries = [0.0] * len(LENGTHS), [0.0] * len(LENGTHS)
+@dataclass
+class NgramState:
+    index: SuffixAutomaton = field(default_factory=SuffixAutomaton)
+    hits: list[float] = field(default_factory=lambda: [0.0] * len(LENGTHS))
+    trials: list[float] = field(default_factory=lambda: [0.0] * len(LENGTHS))
 
-    def guess(self, sequence: Sequence, most: int) -> tuple[list[int], list[float]]:
-        index, tokens = self._index, sequence.tokens
-        for position in range(index.size, len(tokens)):
-            length, end = index.match
+    def read(self, tokens: list[int], reply_start: int) -> None:
+        for position in range(self.index.size, len(tokens)):
+            length, end = self.index.match
             # Every token of the reply tests a guess, whether or not that was sent as a draft.
-            if length and position >= sequence.stats.prompt_tokens:
-                level = bisect_right(LENGTHS, length) - 1
-                self._hits[level] = MEMORY * self._hits[level] + (tokens[end] == tokens[position])
-                self._tries[level] = MEMORY * self._tries[level] + 1
-            index.append(tokens[position])
-        length, end = index.match
+            if length and position >= reply_start:
+                group, is_hit = _group_of(length), tokens[end] == tokens[position]
+                self.hits[group] = DECAY * self.hits[group] + (1 if is_hit else 0)
+                self.trials[group] = DECAY * self.trials[group] + 1
+            self.index.append(tokens[position])
+
+    def chance(self, match_length: int) -> float:
+        group = _group_of(match_length)
+        prior_hits = PRIOR_TRIALS * PRIORS[group]
+        return (self.hits[group] + prior_hits) / (self.trials[group] + PRIOR_TRIALS)
+
+
+class NgramDrafter(LookupDrafter[NgramState]):
+    def new_state(self, sequence: Sequence) -> NgramState:
+        return NgramState()
+
+    def guess(
+        self, sequence: Sequence, state: NgramState, max_tokens: int
+    ) -> tuple[list[int], list[float]]:
+        state.read(sequence.tokens, len(sequence.request.prompt))
+        length, end = state.index.match
         if not length:
             return [], []
-        copied = (tokens[end : end + most] * most)[:most]  # a copy that reaches the end is a loop
-        chances = [
-            (hits + PRIOR_WEIGHT * prior) / (tries + PRIOR_WEIGHT)
-            for hits, tries, prior in zip(self._hits, self._tries, PRIORS, strict=True)
-        ]
-        return copied, [chances[bisect_right(LENGTHS, length + i) - 1] for i in range(most)]
+        # A copy that reaches the end of the text is a loop, so it goes round again.
+        copied = sequence.tokens[end : end + max_tokens] * max_tokens
+        chances: list[float] = []
+        survival = 1.0
+        while len(chances) < max_tokens and survival > MIN_SURVIVAL:
+            chances.append(state.chance(length + len(chances)))
+            survival *= chances[-1]
+        return copied[: len(chances)], chances
+
+
+def _group_of(match_length: int) -> int:
+    return bisect_right(LENGTHS, match_length) - 1

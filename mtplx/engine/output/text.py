@@ -1,9 +1,13 @@
 """Tokens to text that is safe to send: whole characters, and nothing of a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-# No character takes more tokens than this, so a longer run of U+FFFD is what the model wrote.
-MAX_PENDING_TOKENS = 8
+from tokenizers.decoders import DecodeStream
+
+from mtplx.models.tokenizer import Tokenizer
+
+REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are not a whole character
+MAX_CHARACTER_TOKENS = 4  # a character has at most this many bytes
 
 
 def partial_match(text: str, markers: Sequence[str]) -> int:
@@ -19,27 +23,34 @@ def partial_match(text: str, markers: Sequence[str]) -> int:
 
 
 class Detokenizer:
-    """Decodes each token after the one before it, since a decoder may strip a leading space."""
+    """Decodes a reply token by token, in the context of the prompt's end."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> None:
-        self._decode = decode
-        whole = not decode(before).endswith("\ufffd")
-        self._window = list(before) if whole else []
-        self._sent_tokens, self._sent_length = len(self._window), len(decode(self._window))
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        # A decoder may strip the space before its first token, so it starts a few tokens early.
+        # They must end on a whole character, or the stream would emit them with the reply.
+        context = list(prompt[-MAX_CHARACTER_TOKENS:])
+        while context and tokenizer.decode(context).endswith(REPLACEMENT):
+            context.pop(0)
+        self._stream = DecodeStream(ids=context, skip_special_tokens=False)
+        self._held: list[int] = []
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        if text.endswith("\ufffd") and len(self._window) - self._sent_tokens < MAX_PENDING_TOKENS:
-            return ""
-        fresh = text[self._sent_length :]
-        self._window = self._window[self._sent_tokens :]
-        self._sent_tokens, self._sent_length = len(self._window), len(self._decode(self._window))
-        return fresh
+        self._held.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # the library raises bare Exception
+            # A byte-fallback decoder spoils a whole run of bytes if one is invalid, and so changes
+            # text that has been sent. Start again from the tokens that have not been.
+            self._stream = DecodeStream(skip_special_tokens=False)
+            text = self._stream.step(self._tokenizer.backend, self._held)
+        if text is not None:
+            self._held = []
+        return text or ""
 
     def flush(self) -> str:
-        """What is left at the end, less a character that was cut short."""
-        return self._decode(self._window)[self._sent_length :].rstrip("\ufffd")
+        """The text that is still held back at the end, less a character that was cut short."""
+        return self._tokenizer.decode(self._held).rstrip(REPLACEMENT)
 
 
 class StopStrings:

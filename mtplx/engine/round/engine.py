@@ -1,135 +1,262 @@
-"""The round. Plain decoding is a round with no drafts, and so is a chunk of prompt."""
+"""The round: plan, draft, verify in one pass of the target model, accept, commit.
 
+Plain decoding is a round without drafts, and so is a chunk of prefill. `launch` builds a round and
+hands it to the device. `finish` waits for it and commits the result.
+"""
+
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import mlx.core as mx
 
 from mtplx.engine.caching.prefix_cache import PrefixCache
-from mtplx.engine.drafting.drafter import Combined, Drafter
-from mtplx.engine.drafting.head import HeadDrafter
-from mtplx.engine.drafting.policy import DraftBudget, DraftPolicy, RoundStats
-from mtplx.engine.round.accept import accept
-from mtplx.engine.round.verify import verify
-from mtplx.engine.sequence import NO_CACHE, AcceptResult, Sequence
-from mtplx.kernels.interface import release_thread, to_list
-from mtplx.models.layers.caches import ModelCache
+from mtplx.engine.drafting.acceptance import RoundStats
+from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.drafting.drafter import NO_DRAFT, Draft
+from mtplx.engine.drafting.policy import DraftPolicy
+from mtplx.engine.drafting.registry import DRAFTERS, DrafterFactory, DrafterSet
+from mtplx.engine.output.processor import RoundTokens
+from mtplx.engine.round.accept import AcceptResult, accept, sample
+from mtplx.engine.round.batch import (
+    InFlight,
+    LaunchedSequence,
+    SampledTokens,
+    ScheduledBatch,
+    StepOutput,
+)
+from mtplx.engine.round.verify import TargetOutput, verify
+from mtplx.engine.sequence import Sequence
+from mtplx.kernels.interface import Snapshot
+from mtplx.models.layers.model_cache import join_snapshots, split_snapshot
 from mtplx.models.loader import LoadedModel
-from mtplx.stats import Piece, Result
-from mtplx.types import ContextError, OptionError, Options
+from mtplx.types import MODEL_DRAFTERS, OptionError
 
-GPU_CHUNK, CPU_CHUNK = 1024, 240  # prompt tokens a pass
-SHARED_CHUNK_DIVISOR = 4  # smaller chunks while other replies are flowing
+log = logging.getLogger(__name__)
+
+
+class _Observation(NamedTuple):
+    """The arguments of `DraftPolicy.observe`."""
+
+    rounds: list[RoundStats]
+    seconds: float | None
+    context: int
 
 
 class Engine:
     def __init__(
         self,
         model: LoadedModel,
-        context_window: int,
-        policy: DraftPolicy | None = None,
-        prefixes: PrefixCache | None = None,
+        policy: DraftPolicy,
+        prefix_cache: PrefixCache | None = None,
+        *,
+        drafters: Mapping[str, DrafterFactory] = DRAFTERS,
+        hidden_layers: tuple[int, ...] | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.context_window, self.prefixes = context_window, prefixes
-        self.policy = policy or DraftPolicy()
-        self.chunk = GPU_CHUNK if model.backend.on_gpu else CPU_CHUNK
-        self.use(model)
+        """`hidden_layers` asks for hidden states in every `StepOutput`, in place of those that the
+        drafters read; see `ForwardBatch`."""
+        self.model, self.policy, self.prefix_cache, self.clock = model, policy, prefix_cache, clock
+        self.device, self.drafters = model.platform.device, DrafterSet(model, drafters)
+        self._hidden_layers = hidden_layers
+        self._last_finish = 0.0
+        self._unobserved: _Observation | None = None
+        self._next_plan: dict[Sequence, DraftBudget] = {}
 
-    def use(self, model: LoadedModel) -> None:
-        self.model, self.taps = model, model.head.taps if model.head else ()
-        self._head = HeadDrafter(model) if model.head else None
-        self.drafter: Drafter = Combined(self._head)
+    def launch(self, batch: ScheduledBatch, previous: InFlight | None = None) -> InFlight:
+        """Build one round and hand it to the device.
 
-    def reply_limit(self, prompt: list[int], options: Options) -> int:
-        """The most tokens that the reply may have, or the reason that there can be none."""
-        if not prompt:
-            raise OptionError("The prompt is empty.")
-        if not 0 <= min(prompt) <= max(prompt) < self.model.vocabulary_size:
-            raise OptionError(f"Token ids run from 0 to {self.model.vocabulary_size - 1}.")
-        room = self.context_window - len(prompt)
-        if room < 1:
-            raise ContextError(len(prompt), self.context_window)
-        return min(room, options.max_tokens or room)
+        This waits only where the host needs a draft before the verify pass: for a confidence
+        threshold or a grammar. `previous` is a round that is still in flight, if `can_run_ahead`
+        allows that. Its sampled tokens are then this round's input, and never leave the device.
+        """
+        started = self.clock()
+        sequences = [sequence for sequence, _ in batch]
+        has_prefill = not all(sequence.is_decoding for sequence in sequences)
+        unread = _sampled_tokens(previous) if previous else {}
+        proposed = {} if previous else self.drafters.propose(self._plan(batch))
+        drafts = [proposed.get(sequence, NO_DRAFT) for sequence in sequences]
+        hidden_layers = self._hidden_layers
+        if hidden_layers is None:
+            hidden_layers = self.drafters.hidden_layers(sequences)
+        outputs = verify(self.model.target, batch, drafts, hidden_layers, unread)
+        launched = [
+            self._sample(sequence, draft, output, unread.get(sequence))
+            for sequence, draft, output in zip(sequences, drafts, outputs, strict=True)
+        ]
+        results = [array for each in launched for array in _results_of(each)]
+        self.device.dispatch_early(results)
+        # The device is busy now, so it is free to learn from the last round and plan the next.
+        if self.device.is_asynchronous:
+            self._observe()
+            if not (has_prefill or previous):
+                self._next_plan = self._new_plan(sequences)
+        return InFlight(launched, results, has_prefill, started)
 
-    def start(self, prompt: list[int], options: Options) -> Sequence:
-        return Sequence(self.model, prompt, options, self.reply_limit(prompt, options))
+    def finish(self, in_flight: InFlight) -> list[StepOutput]:
+        """Wait for a round, accept or reject its drafts, and commit its tokens."""
+        self.device.wait(in_flight.results)
+        now = self.clock()
+        # A round that ran ahead of a reply's last token has already been rolled back.
+        live = [each for each in in_flight.sequences if not each.sequence.finish_reason]
+        outputs = [self._try_commit(each, now) for each in live]
+        if any(self.drafters.of(output.sequence) for output in outputs):
+            self._observe()
+            seconds = now - max(in_flight.started, self._last_finish)
+            self._unobserved = _Observation(
+                [output.stats for output in outputs if output.added.tokens],
+                None if in_flight.has_prefill else seconds,
+                _mean_length([output.sequence for output in outputs]),
+            )
+            if not self.device.is_asynchronous:
+                self._observe()
+        self._last_finish = now
+        return outputs
 
-    def step(self, sequences: list[Sequence]) -> list[Piece]:
-        """Advance every sequence by a chunk of its prompt, or by at least one token."""
-        return self.round(sequences)[0]
+    def can_run_ahead(self, in_flight: InFlight) -> bool:
+        """Whether the next round can be launched before this one is read. That needs both to be
+        plain decoding, with nothing that looks at this round's tokens on the host."""
+        if in_flight.has_prefill:
+            return False
+        for sequence, _, draft, _, sampled in in_flight.sequences:
+            speculation, processor = sequence.request.options.speculation, sequence.logits_processor
+            if speculation.depth or draft.sources or not isinstance(sampled, SampledTokens):
+                return False
+            if processor and processor.may_mask(1):
+                return False
+            if speculation.lookup_depth and self._has_promising_lookup(sequence):
+                return False
+        return True
 
-    def round(self, sequences: list[Sequence]) -> tuple[list[Piece], list[AcceptResult]]:
-        prefilling = [sequence for sequence in sequences if not sequence.decoding]
-        for sequence in prefilling:
-            self._before_prefill(sequence)
-        started = time.perf_counter()
-        limits = self._plan(sequences)
-        drafts = self.drafter.propose(sequences, limits)
-        verified = verify(self.model.target, sequences, limits, drafts, self.taps)
-        verdicts = accept(self.model.backend, sequences, drafts, verified)
-        pieces = list(map(Sequence.commit, sequences, verdicts))
-        self.drafter.commit(sequences, verdicts)
-        if any(sequence.options.speculation.sources for sequence in sequences):
-            seconds = None if prefilling else time.perf_counter() - started
-            self.policy.observe([outcome(v) for v in verdicts if v.tokens], seconds)
-        return pieces, verdicts
+    def _has_promising_lookup(self, sequence: Sequence) -> bool:
+        """Judged without the token that is in flight, so a repeat is found one token late."""
+        (budget,) = self._new_plan([sequence]).values()
+        return bool(self.drafters.look_up(sequence, budget).sources)
 
-    def _before_prefill(self, sequence: Sequence) -> None:
-        if sequence.cache is NO_CACHE:
-            sequence.attach(self.model.target.new_cache())
-            own = self._head.follow(sequence) if self._head else None
-            sequence.caches = ModelCache([sequence.cache, own] if own else [sequence.cache])
-            if self.prefixes and sequence.options.cache_prompt:
-                self.prefixes.resume(sequence)
-                if self._head:
-                    self._head.resume(sequence)
-        elif sequence.cached in sequence.snapshot_positions:
-            self.cache_prefix(sequence)
+    def _plan(self, batch: ScheduledBatch) -> dict[Sequence, DraftBudget]:
+        decoding = [sequence for sequence, _ in batch if sequence.is_decoding]
+        plan, self._next_plan = self._next_plan, {}
+        if len(batch) > len(decoding) or list(plan) != decoding:
+            prefill_rows = sum(num_tokens for _, num_tokens in batch) - len(decoding)
+            plan = self._new_plan(decoding, prefill_rows)
+        # The target adds a token of its own after the draft.
+        return {s: budget.at_most(s.remaining_tokens - 1) for s, budget in plan.items()}
+
+    def _new_plan(
+        self, decoding: list[Sequence], prefill_rows: int = 0
+    ) -> dict[Sequence, DraftBudget]:
+        requests = [sequence.request.options.speculation for sequence in decoding]
+        budgets = self.policy.plan(requests, _mean_length(decoding), prefill_rows)
+        return dict(zip(decoding, budgets, strict=True))
+
+    def _observe(self) -> None:
+        if self._unobserved:
+            self.policy.observe(*self._unobserved)
+            self._unobserved = None
+
+    def _sample(
+        self, sequence: Sequence, draft: Draft, output: TargetOutput, unread: mx.array | None
+    ) -> LaunchedSequence:
+        sampled: SampledTokens | OptionError | None = None
+        if output.logits is not None:
+            try:
+                sampled = sample(self.model.platform, sequence, draft, output.logits, unread)
+            except OptionError as error:  # a grammar has outgrown llguidance's limits
+                sampled = error
+        return LaunchedSequence(sequence, output.rows, draft, output.hidden, sampled)
+
+    def _try_commit(self, launched: LaunchedSequence, now: float) -> StepOutput:
+        """A fault here must not cost the other sequences the tokens that they have committed."""
+        try:
+            return self._commit(launched, now)
+        except Exception as error:
+            nothing = RoundTokens([], (), 0, (), None, now)
+            return StepOutput(launched.sequence, nothing, RoundStats(0, 0), None, error)
+
+    def _commit(self, launched: LaunchedSequence, now: float) -> StepOutput:
+        sequence, rows, draft, hidden, sampled = launched
+        if isinstance(sampled, OptionError):
+            raise sampled
+        result = accept(self.device, sampled, draft) if sampled else AcceptResult([])
+        computed_before = sequence.num_computed
+        tokens = sequence.commit(rows, len(draft.sources), result.tokens)
+        if hidden:
+            hidden = hidden.rows(0, sequence.num_computed - computed_before)
+        for drafter in self.drafters.of(sequence):
+            drafter.commit(sequence, hidden)
+        accepted = max(0, len(result.tokens) - 1)
+        added = RoundTokens(
+            tokens, draft.sources, accepted, result.logprobs, sequence.finish_reason, now
+        )
+        return StepOutput(sequence, added, self._round_stats(draft, accepted), hidden)
+
+    def _round_stats(self, draft: Draft, accepted: int) -> RoundStats:
+        confidences = [value for part in draft.confidences for value in self.device.read(part)]
+        from_head = [source for source in draft.sources if source in MODEL_DRAFTERS]
+        return RoundStats(len(draft.sources), accepted, draft.steps, confidences, len(from_head))
+
+    def attach(self, sequence: Sequence) -> None:
+        """Give a waiting sequence its caches, filled from the prefix cache as far as possible."""
+        cache, drafters = self.model.target.new_cache(), self.drafters.with_caches(sequence)
+        if not (self.prefix_cache and sequence.request.options.cache_prompt):
+            sequence.attach(cache, 0, [])
+            self.drafters.attach(sequence)
+            return
+        is_new = len(sequence.tokens) == len(sequence.request.prompt)
+        hit = self.prefix_cache.match(sequence.tokens, 1 + len(drafters), log_miss=is_new)
+        sequence.attach(cache, hit.length, hit.snapshot_positions)
+        self.drafters.attach(sequence)
+        if hit.length:
+            own, *others = split_snapshot(hit.runs, hit.state, 1 + len(drafters))
+            cache.restore(*own)
+            self.device.wait(cache.arrays())
+            for drafter, part in zip(drafters, others, strict=True):
+                drafter.restore(sequence, *part)
 
     def cache_prefix(self, sequence: Sequence) -> None:
-        """Offer the prefix cache a sequence that has ended, or that has paused in its prompt."""
-        if (
-            self.prefixes
-            and sequence.options.cache_prompt
-            and sequence.cached
-            and not sequence.error
-        ):
-            if self._head:
-                self._head.catch_up(sequence)
-            self.prefixes.store(sequence)
+        """Offer the prefix cache what a sequence has computed. None of its rounds is in flight."""
+        if not (self.prefix_cache and sequence.request.options.cache_prompt):
+            return
+        drafters = self.drafters.with_caches(sequence)
 
-    def _plan(self, sequences: list[Sequence]) -> list[DraftBudget]:
-        decoding = [sequence for sequence in sequences if sequence.decoding]
-        chunk = max(1, self.chunk // SHARED_CHUNK_DIVISOR) if decoding else self.chunk
-        feeds = {s: s.next_feed(chunk) for s in sequences if not s.decoding}
-        wishes = [(sequence.options.speculation, sequence.room) for sequence in decoding]
-        planned = iter(self.policy.plan(wishes, sum(feeds.values())))
-        return [DraftBudget(feed=feeds[s]) if s in feeds else next(planned) for s in sequences]
+        def snapshot(start: int) -> Snapshot:
+            parts = [drafter.snapshot(sequence, start) for drafter in drafters]
+            return join_snapshots([sequence.cache.snapshot(start), *parts])
 
-    def stream(self, sequence: Sequence) -> Iterator[Piece]:
-        """Run one sequence alone."""
-        while not sequence.result:
-            (piece,) = self.step([sequence])
-            if sequence.error:
-                raise sequence.error
-            if piece.tokens:
-                yield piece
-        self.cache_prefix(sequence)
+        try:
+            tokens = sequence.tokens[: sequence.num_computed + 1]
+            self.prefix_cache.store(tokens, 1 + len(drafters), snapshot)
+        except Exception:
+            log.exception("A prompt could not be cached")
 
-    def leave_thread(self) -> None:
-        """The last call on a thread that has driven the engine."""
-        if self.prefixes and self.prefixes.disk:
-            self.prefixes.disk.close()
-        release_thread()
-
-    def generate(self, prompt: list[int], options: Options) -> Result:
-        *_, last = self.stream(self.start(prompt, options))
-        assert last.result
-        return last.result
+    def release(self, sequence: Sequence) -> None:
+        """Free a sequence's caches. Unless it has finished, it can be attached again."""
+        self.drafters.release(sequence)
+        self._next_plan = {}
+        sequence.free_caches()
 
 
-def outcome(verdict: AcceptResult) -> RoundStats:
-    draft = verdict.draft
-    confidences = [value for part in draft.confidences for value in to_list(part)]
-    from_head = sum(source.startswith("draft-") for source in draft.sources)
-    return RoundStats(
-        len(draft.sources), len(verdict.tokens) - 1, draft.steps, confidences, from_head
-    )
+def _sampled_tokens(in_flight: InFlight) -> dict[Sequence, mx.array]:
+    return {
+        each.sequence: each.sampled.tokens
+        for each in in_flight.sequences
+        if isinstance(each.sampled, SampledTokens)
+    }
+
+
+def _results_of(launched: LaunchedSequence) -> list[mx.array]:
+    """What the host will read of a sequence's round, and in prefill its cache."""
+    sequence, _, draft, _, sampled = launched
+    results = [*draft.confidences]
+    if draft.host_tokens is None:
+        results.append(draft.tokens)
+    if isinstance(sampled, SampledTokens):
+        results += sampled.arrays()
+    if not sequence.is_decoding:
+        results += sequence.cache.arrays()
+    return results
+
+
+def _mean_length(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.tokens) for sequence in sequences) // max(1, len(sequences))

@@ -1,45 +1,63 @@
-"""One pass of the target over every sequence's pending tokens and drafts."""
+"""One pass of the target over every sequence's next tokens and its draft."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.engine.drafting.policy import DraftBudget
-from mtplx.engine.sequence import Draft, Sequence
-from mtplx.models.target import HiddenStates, Segment, Target
+from mtplx.engine.drafting.drafter import Draft
+from mtplx.engine.round.batch import ScheduledBatch
+from mtplx.engine.sequence import Sequence
+from mtplx.kernels.interface import Span, concatenate
+from mtplx.models.target import ForwardBatch, HiddenStates, Target
 
 
 class TargetOutput(NamedTuple):
     """One sequence's part of a pass, not yet evaluated."""
 
-    features: HiddenStates
-    logits: mx.array | None  # [1 + drafts, vocabulary]; None until the prompt is all in
+    rows: int
+    logits: mx.array | None  # [1 + drafts, vocabulary]; None while some of the prompt remains
+    hidden: HiddenStates | None
 
 
 def verify(
     target: Target,
-    sequences: list[Sequence],
-    limits: list[DraftBudget],
+    batch: ScheduledBatch,
     drafts: list[Draft],
-    taps: tuple[int, ...],
+    hidden_layers: tuple[int, ...] | None,
+    unread_tokens: Mapping[Sequence, mx.array],
 ) -> list[TargetOutput]:
-    tokens, segments, scored, end = [], [], [], 0
-    for sequence, limit, draft in zip(sequences, limits, drafts, strict=True):
-        fed = sequence.tokens[sequence.cached : sequence.cached + limit.feed]
-        tokens.append(mx.array(fed, mx.int32))
-        if drafted := len(draft.sources):
+    """`unread_tokens` has the next token of each sequence whose last round is still in flight."""
+    tokens: list[mx.array] = []
+    spans: list[Span] = []
+    logit_rows: list[range] = []  # of each sequence
+    end = 0
+    for (sequence, num_tokens), draft in zip(batch, drafts, strict=True):
+        start, num_drafts = sequence.num_scheduled, len(draft.sources)
+        if sequence in unread_tokens:
+            tokens.append(unread_tokens[sequence])
+        else:
+            tokens.append(mx.array(sequence.tokens[start : start + num_tokens], mx.int32))
+        if num_drafts:
             tokens.append(draft.tokens)
-            sequence.cache.begin()
-        segments.append(Segment(sequence.cache, len(fed) + drafted))
-        end += len(fed) + drafted
-        scored.append(range(end - drafted - 1 if len(fed) == sequence.pending else end, end))
-    features = target.forward(mx.concatenate(tokens), segments, taps)
-    if wanted := [row for rows in scored for row in rows]:
-        hidden = features.hidden
-        logits = target.logits(hidden if len(wanted) == end else hidden[mx.array(wanted)])
-    verified, first = [], 0
-    for segment, rows in zip(segments, scored, strict=True):
-        own = features.rows(rows.stop - segment.rows, rows.stop)
-        verified.append(TargetOutput(own, logits[first : first + len(rows)] if rows else None))
-        first += len(rows)
-    return verified
+        rows = num_tokens + num_drafts
+        end += rows
+        reaches_the_end = num_tokens >= sequence.num_pending
+        logit_rows.append(range(end - num_drafts - 1, end) if reaches_the_end else range(0))
+        spans.append(Span(sequence.cache, rows, position=start))
+        sequence.schedule(rows, num_drafts)
+    all_logit_rows = [row for rows in logit_rows for row in rows]
+    logits, hidden = target.forward(
+        ForwardBatch(concatenate(tokens), spans, all_logit_rows, hidden_layers)
+    )
+    if len(spans) == 1:
+        return [TargetOutput(spans[0].rows, logits, hidden)]
+    outputs, first_row, first_logit = [], 0, 0
+    for span, own_rows in zip(spans, logit_rows, strict=True):
+        own_logits = None
+        if own_rows and logits is not None:
+            own_logits = logits[first_logit : first_logit + len(own_rows)]
+        own_hidden = hidden.rows(first_row, first_row + span.rows) if hidden else None
+        outputs.append(TargetOutput(span.rows, own_logits, own_hidden))
+        first_row, first_logit = first_row + span.rows, first_logit + len(own_rows)
+    return outputs

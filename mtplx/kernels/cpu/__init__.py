@@ -1,1 +1,1 @@
-"""C++ kernels for Linux CPUs, and the backend that puts them into a model."""
+"""C++ kernels for Linux CPUs, with the device, sampler and registry that use them."""

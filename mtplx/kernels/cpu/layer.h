@@ -17,10 +17,11 @@ inline void rms_norm(const float* x, std::span<const float> gain, float eps, flo
   for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(x + i) * inverse * load<Floats>(&gain[i]));
 }
 
-// The rows of one sequence, which follow the `offset` positions already in its cache.
+// The rows of one sequence, which follow the `offset` entries already in its cache. `position` is
+// the first row's, for RoPE.
 struct Segment {
   Half* cache;
-  int offset, rows;
+  int offset, rows, position;
 };
 
 struct Layer : Shared<Layer> {
@@ -40,7 +41,7 @@ struct Layer : Shared<Layer> {
     Scratch& s = reused;
     s.places.clear();
     for (const Segment& segment : segments) {
-      for (int i = 0; i < segment.rows; i++) s.places.push_back({segment.cache, segment.offset + i});
+      for (int i = 0; i < segment.rows; i++) s.places.push_back({segment.cache, segment.offset + i, segment.position + i});
     }
     normalise(x, attention_gain, {key.get(), value.get(), query.get()}, s);
     project(s, out != nullptr);
@@ -54,8 +55,13 @@ struct Layer : Shared<Layer> {
   }
 
  private:
+  struct Place {
+    Half* cache;
+    int slot, position;
+  };
+
   struct Scratch {
-    std::vector<std::pair<Half*, int>> places;  // each row's cache and position
+    std::vector<Place> places;                  // one for each row
     Activations input;                          // for the next matrix, or those that share it
     Activations own[3];                         // for each of those that has gains
     const Activations& input_of(const Matrix& m, int which) const { return m.gains() ? own[which] : input; }
@@ -106,13 +112,13 @@ struct Layer : Shared<Layer> {
 
   // Norms and rotates a row's queries and keys, and appends it to its cache.
   void position(int row, Scratch& s, bool with_queries) const {
-    const auto [cache, at] = s.places[row];
+    const Place& place = s.places[row];
     const int pairs = frequencies.size(), dim = head_dim();
     static thread_local std::vector<float> turns;
     turns.resize(2 * pairs);
     float *cosines = turns.data(), *sines = cosines + pairs;
     for (int i = 0; i < pairs; i++) {
-      float angle = at * frequencies[i];
+      float angle = place.position * frequencies[i];
       cosines[i] = std::cos(angle), sines[i] = std::sin(angle);
     }
     auto rotate = [&](float* v, const std::vector<float>& gain) {
@@ -126,7 +132,7 @@ struct Layer : Shared<Layer> {
     for (int head = 0; head < kv_heads; head++) {
       float* k = &s.projected[row * projected_width() + head * dim];
       rotate(k, key_gain);
-      HeadCache(cache, head, kv_heads, dim).write(at, k, k + key->outputs);
+      HeadCache(place.cache, head, kv_heads, dim).write(place.slot, k, k + key->outputs);
     }
     const float scale = 1 / std::sqrt(float(dim));
     for (int head = 0; with_queries && head < heads; head++) {
@@ -160,9 +166,9 @@ struct Layer : Shared<Layer> {
         for (int i = 0; i < tile->count; i++) {
           int row = tile->first_row + (tile->first + i) / sharing;
           int head = tile->kv_head * sharing + (tile->first + i) % sharing;
-          queries[i] = {query_of(s, row, head), mixed + (size_t(row) * heads + head) * dim, s.places[row].second + 1};
+          queries[i] = {query_of(s, row, head), mixed + (size_t(row) * heads + head) * dim, s.places[row].slot + 1};
         }
-        HeadCache cache(s.places[tile->first_row].first, tile->kv_head, kv_heads, dim);
+        HeadCache cache(s.places[tile->first_row].cache, tile->kv_head, kv_heads, dim);
         with_constant<kTileQueries>(tile->count, [&]<int Count>() { attend<Count>(cache, queries); });
         for (const Query* q = queries; gated && q < queries + tile->count; q++) {
           for (int d = 0; d < dim; d += kLanes) {

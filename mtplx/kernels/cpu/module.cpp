@@ -96,15 +96,18 @@ std::shared_ptr<Layer> make_layer(const std::vector<Weights>& m, const std::vect
 // `caches` has each sequence's for every layer in turn. Returns the last layer's output (empty when
 // only filling caches), then those of the layers in `taps`, then the caches.
 Arrays run_layers(const std::vector<std::shared_ptr<Layer>>& layers, const mx::array& x, Arrays caches,
-                  const std::vector<int>& offsets, const std::vector<int>& rows, const std::vector<size_t>& taps,
-                  bool fill_only) {
+                  const std::vector<int>& offsets, const std::vector<int>& rows, const std::vector<int>& positions,
+                  const std::vector<size_t>& taps, bool fill_only) {
   const size_t depth = layers.size(), size = x.size(), count = caches.size();
-  require(offsets.size() == rows.size() && count == rows.size() * depth, "each cache needs an offset and rows");
+  require(offsets.size() == rows.size() && positions.size() == rows.size() && count == rows.size() * depth,
+          "each cache needs an offset, rows and a position");
   require(!fill_only || (depth == 1 && taps.empty()), "only a lone layer can skip its output");
   for (size_t tap : taps) require(tap < depth, "a tap is out of range");
   std::vector<Segment> segments;
   size_t total = 0;
-  for (size_t i = 0; i < rows.size(); total += rows[i++]) segments.push_back({nullptr, offsets[i], rows[i]});
+  for (size_t i = 0; i < rows.size(); total += rows[i++]) {
+    segments.push_back({nullptr, offsets[i], rows[i], positions[i]});
+  }
   for (size_t i = 0; i < count; i++) {
     const Segment& own = segments[i / depth];
     size_t needed = size_t(ceil_div(own.offset + own.rows, kPage)) * kPage * 2 * layers[i % depth]->key->outputs;

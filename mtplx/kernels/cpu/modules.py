@@ -7,7 +7,16 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplx.kernels.interface import AppendOnlyCache, Arrays, Footprint, Run, Snapshot, Span, copy_of
+from mtplx.kernels.interface import (
+    AppendOnlyCache,
+    Arrays,
+    DecoderWeights,
+    Footprint,
+    Run,
+    Snapshot,
+    Span,
+    copy_of,
+)
 
 SPARE_PAGES = 8
 MAX_OUTPUTS = 64  # caches for one primitive: MLX links each of its outputs to all the others
@@ -79,43 +88,36 @@ class PagedCache(AppendOnlyCache):
             self.pages[index] = mx.concatenate([*parts, spare])
 
 
-def _matrices(block: Any) -> list[Any]:
-    attention = [block.self_attn.get(f"{name}_proj") for name in "qkvo"]
-    return attention + [block.mlp.get(f"{name}_proj") for name in ("gate", "up", "down")]
-
-
 class FusedLayer:
-    """A Llama or Qwen attention block as one primitive."""
+    """An attention layer with its MLP as one primitive."""
 
     @staticmethod
-    def covers(block: Any) -> bool:
-        rope = block.self_attn.rope
+    def covers(weights: DecoderWeights) -> bool:
         return (
-            all(isinstance(m, PackedMatrix) and "bias" not in m for m in _matrices(block))
-            and type(rope) is nn.RoPE
-            and not rope.traditional
-            and block.self_attn.head_dim % 16 == 0
+            all(isinstance(m, PackedMatrix) and "bias" not in m for m in weights.matrices)
+            and type(weights.rope) is nn.RoPE
+            and not weights.rope.traditional
+            and weights.head_dim % 16 == 0
         )
 
-    def __init__(self, library: ModuleType, block: Any) -> None:
-        attention, rope = block.self_attn, block.self_attn.rope
-        norms = [block.input_layernorm, block.post_attention_layernorm]
-        norms += [attention.get("q_norm"), attention.get("k_norm")]
-        self.page_size: int = library.page * 2 * attention.k_proj.matrix.outputs
+    def __init__(self, library: ModuleType, weights: DecoderWeights) -> None:
+        matrices, rope = [packed.matrix for packed in weights.matrices], weights.rope
+        _, key, _, output, *_ = matrices
+        self.page_size: int = library.page * 2 * key.outputs
         self.kernel = library.layer(
-            [packed.matrix for packed in _matrices(block)],
-            [[] if norm is None else norm.weight.tolist() for norm in norms],
+            matrices,
+            [[] if norm is None else norm.weight.tolist() for norm in weights.norms],
             [rope.scale * rope.base ** (-i / rope.dims) for i in range(0, rope.dims, 2)],
-            attention.o_proj.matrix.inputs // attention.head_dim,
-            attention.k_proj.matrix.outputs // attention.head_dim,
-            block.input_layernorm.eps,
+            output.inputs // weights.head_dim,
+            key.outputs // weights.head_dim,
+            weights.norms[0].eps,
         )
         self._alone = FusedStack(library, [self])
 
     def new_cache(self) -> PagedCache:
         return self._alone.new_caches()[0]
 
-    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+    def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
         return self._alone.run(x, spans)[0]
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
@@ -123,7 +125,7 @@ class FusedLayer:
 
 
 class FusedStack:
-    """Fused layers in a row with one cache and few primitives, which spares Python a loop."""
+    """Fused layers in a row, with one cache and few primitives, which spares Python a loop."""
 
     def __init__(self, library: ModuleType, layers: Sequence[FusedLayer]) -> None:
         self._library, self._kernels = library, [layer.kernel for layer in layers]
@@ -132,26 +134,42 @@ class FusedStack:
     def new_caches(self) -> list[PagedCache]:
         return [PagedCache(self._library.page, self._page_sizes)]
 
-    def __call__(self, x: mx.array, spans: Sequence[Span], taps: Sequence[int]) -> list[mx.array]:
-        return self.run(x, [Span(cache, rows) for (cache,), rows in spans], taps)
+    def __call__(
+        self, x: mx.array, spans: Sequence[Span], aux_layers: Sequence[int], *side_inputs: mx.array
+    ) -> list[mx.array]:
+        return self.run(x, [Span(cache, *rest) for (cache,), *rest in spans], aux_layers)
 
     def run(
-        self, x: mx.array, spans: Sequence[Span], taps: Sequence[int] = (), fill_only: bool = False
+        self,
+        x: mx.array,
+        spans: Sequence[Span],
+        aux_layers: Sequence[int] = (),
+        fill_only: bool = False,
     ) -> list[mx.array]:
-        held = [cache.reserve(rows) for cache, rows in spans]
-        offsets, counts = [span.cache.offset for span in spans], [span.rows for span in spans]
-        step, tapped = max(1, MAX_OUTPUTS // len(spans)), dict[int, mx.array]()
-        for start in range(0, len(self._kernels), step):
-            part = slice(start, start + step)
-            kernels, own = self._kernels[part], [t for t in taps if start <= t < start + step]
-            pages, within = [p for each in held for p in each[part]], [t - start for t in own]
-            x, *rest = self._library.run_layers(
-                kernels, x, pages, offsets, counts, within, fill_only
+        caches, row_counts, positions = zip(*spans, strict=True)
+        pages_by_sequence = [span.cache.reserve(span.rows) for span in spans]
+        offsets = [cache.offset for cache in caches]
+        layers_per_call = max(1, MAX_OUTPUTS // len(spans))
+        aux_states: dict[int, mx.array] = {}
+        for start in range(0, len(self._kernels), layers_per_call):
+            part = slice(start, start + layers_per_call)
+            kernels = self._kernels[part]
+            wanted = [index for index in aux_layers if part.start <= index < part.stop]
+            # The outputs are x, the wanted layers' states, then each sequence's pages.
+            x, *outputs = self._library.run_layers(
+                kernels,
+                x,
+                [layer_pages for pages in pages_by_sequence for layer_pages in pages[part]],
+                offsets,
+                row_counts,
+                positions,
+                [index - start for index in wanted],
+                fill_only,
             )
-            tapped.update(zip(own, rest, strict=False))
-            for index, each in enumerate(held):
-                first = len(own) + index * len(kernels)
-                each[part] = rest[first : first + len(kernels)]
-        for cache, rows in spans:
-            cache.offset += rows
-        return [x, *(tapped[tap] for tap in taps)]
+            aux_states.update(zip(wanted, outputs, strict=False))
+            for index, pages in enumerate(pages_by_sequence):
+                first = len(wanted) + index * len(kernels)
+                pages[part] = outputs[first : first + len(kernels)]
+        for span in spans:
+            span.cache.offset += span.rows
+        return [x, *(aux_states[index] for index in aux_layers)]

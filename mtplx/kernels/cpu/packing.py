@@ -19,7 +19,7 @@ import numpy as np
 from mtplx.cache_store import CacheStore, cache_key
 from mtplx.kernels.cpu.modules import PackedMatrix
 from mtplx.kernels.modules import replace_modules
-from mtplx.kernels.stock import bits_for, group_size_for
+from mtplx.kernels.quantization import SENSITIVE_BITS, Quantization, group_size_for
 from mtplx.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,17 @@ READ_THREADS = 4
 READ_CHUNK_BYTES = 8 * 2**20
 
 
-def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int] | None:
+def _layout(
+    path: str, leaf: Any, quantization: Quantization | None
+) -> tuple[int, int, int, int] | None:
     """Outputs, inputs, bits and group size, for a matrix that the kernels can take."""
-    if type(leaf) in (nn.Linear, nn.Embedding) and bits and (size := group_size_for(leaf.weight)):
+    is_float = type(leaf) in (nn.Linear, nn.Embedding)
+    if is_float and quantization and (size := group_size_for(leaf.weight)):
         # The output layer keeps 8 bits, since its rounding errors go straight into the logits.
-        is_output_layer = isinstance(leaf, nn.Embedding) or path.endswith("lm_head")
+        is_output_layer = isinstance(leaf, nn.Embedding) or quantization.is_output_layer(path)
         outputs, inputs = leaf.weight.shape
-        return outputs, inputs, 8 if is_output_layer else bits_for(path, bits), size
+        bits = SENSITIVE_BITS if is_output_layer else quantization.bits_for(path)
+        return outputs, inputs, bits, size
     if (
         type(leaf) in (nn.QuantizedLinear, nn.QuantizedEmbedding)
         and leaf.mode == "affine"
@@ -49,14 +53,18 @@ def _layout(path: str, leaf: Any, bits: int | None) -> tuple[int, int, int, int]
     return None
 
 
-def pack_matrices(library: ModuleType, module: Any, bits: int | None, revision: str) -> None:
+def pack_matrices(
+    library: ModuleType, module: Any, quantization: Quantization | None, revision: str
+) -> None:
     """Replace each linear and embedding layer that the kernels support with a `PackedMatrix`.
 
-    Float weights are quantized to `bits`, or left alone if it is None. `revision` identifies the
-    weights in the disk cache; if it is empty, the cache is not used.
+    Float weights are left alone if `quantization` is None. `revision` identifies the weights
+    in the disk cache; if it is empty, the cache is not used.
     """
     leaves = dict(sorted(module.named_modules()))
-    layouts = {path: found for path in leaves if (found := _layout(path, leaves[path], bits))}
+    layouts = {
+        path: found for path in leaves if (found := _layout(path, leaves[path], quantization))
+    }
     if not layouts:
         return
     matrices = {path: library.matrix(*layout) for path, layout in layouts.items()}

@@ -1,1 +1,1 @@
-"""Metal kernels, each beside its plain-MLX reference, and the gate that they must pass."""
+"""Metal kernels, each beside the stock MLX reference that it must match."""

@@ -1,15 +1,16 @@
-// The gated-delta rule with its convolution. It first replays the rows that the last round kept,
-// then runs the new ones, and writes the state once: after the new rows if they are settled
-// already, and otherwise before them.
+// The gated delta rule with its convolution. It first replays the rows that the last round kept,
+// then runs the fresh ones, and writes the state once: after the fresh rows if ADVANCES, and
+// otherwise before them. A row begins with the convolution's input, and ends with a and b.
 //
 // A SIMD group holds VALUES rows of one head's state [value_dim, KEY_DIM], spread over its lanes.
 constexpr int VALUES = 8;
 constexpr int PER_LANE = KEY_DIM / SIMD_WIDTH;
 constexpr int SLOTS = 2 * PER_LANE + 1;  // this lane's channels: query, key, then one value
-const int kept = counts[0];
+const int kept = REPLAYS ? replay_shape[0] : 0;
 const int total = kept + fresh_shape[0];
-const int settled = counts[1] != 0 ? total : kept;
-const int channels = fresh_shape[1];
+const int stored = ADVANCES ? total : kept;
+const int width = fresh_shape[1];
+const int channels = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM;
 const int lane = thread_index_in_simdgroup;
 const int first_value = thread_position_in_grid.y * VALUES;
 const int head = thread_position_in_grid.z;
@@ -39,7 +40,7 @@ for (int v = 0; v < VALUES; v++) {
 const float rate = metal::precise::exp(static_cast<float>(log_rate[head]));
 
 for (int t = 0; t <= total; t++) {
-  if (t == settled) {
+  if (t == stored) {
     for (int v = 0; v < VALUES; v++) {
       for (int i = 0; i < PER_LANE; i++) {
         next_state[state_start + v * KEY_DIM + i] = memory[v][i];
@@ -60,8 +61,8 @@ for (int t = 0; t <= total; t++) {
 
   float mixed[SLOTS];
   for (int s = 0; s < SLOTS; s++) {
-    const int at = row * channels + channel[s];
-    const float newest = replays ? static_cast<float>(old[at]) : static_cast<float>(fresh[at]);
+    const int at = row * width + channel[s];
+    const float newest = replays ? static_cast<float>(replay[at]) : static_cast<float>(fresh[at]);
     float sum = newest * static_cast<float>(taps[channel[s] * TAPS + TAPS - 1]);
     for (int j = 0; j < TAPS - 1; j++) {
       sum += window[s][j] * static_cast<float>(taps[channel[s] * TAPS + j]);
@@ -81,9 +82,10 @@ for (int t = 0; t <= total; t++) {
   const float query_scale = metal::precise::rsqrt((simd_sum(query_squares) + 1e-6f) * KEY_DIM);
   const float key_scale = metal::precise::rsqrt(simd_sum(key_squares) + 1e-6f);
 
-  const int gate_at = row * VALUE_HEADS + head;
-  const float a = replays ? static_cast<float>(old_a[gate_at]) : static_cast<float>(fresh_a[gate_at]);
-  const float b = replays ? static_cast<float>(old_b[gate_at]) : static_cast<float>(fresh_b[gate_at]);
+  const int a_at = (row + 1) * width - 2 * VALUE_HEADS + head;
+  const int b_at = a_at + VALUE_HEADS;
+  const float a = replays ? static_cast<float>(replay[a_at]) : static_cast<float>(fresh[a_at]);
+  const float b = replays ? static_cast<float>(replay[b_at]) : static_cast<float>(fresh[b_at]);
   const float shifted = a + static_cast<float>(a_bias[head]);
   const float softplus = metal::max(shifted, 0.0f) + log1p(metal::precise::exp(-metal::abs(shifted)));
   const float decay = metal::precise::exp(-rate * softplus);
@@ -104,7 +106,7 @@ for (int t = 0; t <= total; t++) {
     }
     read = simd_sum(read) * query_scale;
     if (!replays && lane == 0) {
-      y[gate_at * VALUE_DIM + first_value + v] = static_cast<T>(read);
+      y[(row * VALUE_HEADS + head) * VALUE_DIM + first_value + v] = static_cast<T>(read);
     }
   }
 }

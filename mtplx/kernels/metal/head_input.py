@@ -1,4 +1,4 @@
-"""The head's embedding, two norms and concatenation. Its reference is in ../stock.py."""
+"""The head's embedding, two norms and concatenation. Its reference is in ../registry.py."""
 
 from typing import Any
 

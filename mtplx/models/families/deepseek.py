@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and GLM-4.5 onwards: experts, and a head that is one more layer of the trunk."""
+"""DeepSeek-V3 and GLM-4.5 onwards: experts, and a head that is one more decoder layer."""
 
 import logging
 import re
@@ -6,14 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.activations import swiglu
 
-from mtplx.kernels import Backend
-from mtplx.kernels.interface import Layer
+from mtplx.kernels.interface import Layer, copy_of
+from mtplx.kernels.platform import Platform
+from mtplx.kernels.quantization import Quantization
+from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
-from mtplx.models.heads.mtp import Head, MtpHead, check_target
+from mtplx.models.heads.base import Head
+from mtplx.models.heads.mtp import MtpHead, check_target
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.layers.latent import LatentLayer
+from mtplx.models.layers.mlp import replace_mlps
 from mtplx.models.target import Target
 from mtplx.models.weights import FULL_PRECISION, Weights, from_fp8
 from mtplx.types import ModelError
@@ -70,28 +75,40 @@ class DeepSeek(Family):
                     )
 
                 own = {name: tensor for name, tensor in weights.items() if is_used(name)}
-                return super().sanitize(_narrowed(own, "model.embed_tokens"))
+                return super().sanitize(_in_one_dtype(own, "model.embed_tokens"))
 
         return TargetModel, arguments
 
-    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+    def target(self, model: Any, platform: Platform, kv_bits: int | None) -> Target:
         layers: list[Layer] = []
         for block in model.layers:
-            layers.append(_layer(block, model.args, backend, kv_bits, *layers[-1:]))
-        return Target(model, layers)
+            layers.append(_layer(block, model.args, platform, kv_bits, *layers[-1:]))
+        return DecoderTarget(model, layers, platform)
+
+    def shard(self, model: Any, group: Any) -> None:
+        super().shard(model, group)
+        for path, module in model.named_modules():
+            if path.endswith(("embed_q", "unembed_out")):  # slices, which would keep the whole
+                module.apply(copy_of)
 
     def head_weights(self, source: HeadSource, config: Config) -> Weights:
-        """mlx-lm converts a trunk's layers only, so the head poses as a trunk of one layer."""
+        """mlx-lm converts only a model's own layers, so the head poses as a model of one layer."""
         kind, arguments = self.classes(config := dict(config))
-        trunk = kind(replace(arguments.from_dict(config), num_hidden_layers=1))
-        posing = {f"model.{name}": w for name, w in _narrowed(source.load(), "fc").items()}
+        model = kind(replace(arguments.from_dict(config), num_hidden_layers=1))
+        posing = {f"model.{name}": w for name, w in _in_one_dtype(source.load(), "fc").items()}
         try:
-            return {name.removeprefix("model."): w for name, w in trunk.sanitize(posing).items()}
+            return {name.removeprefix("model."): w for name, w in model.sanitize(posing).items()}
         except (KeyError, ValueError) as error:
             raise ModelError(f"The head in {source.name} is incomplete: {error}.") from error
 
-    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
-        args = target.model.args
+    def head(
+        self,
+        source: HeadSource,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
+    ) -> Head:
+        args = target.args
         check_target(source, args)
         if (lowest := source.bits) and lowest <= 4:
             log.warning(
@@ -102,7 +119,13 @@ class DeepSeek(Family):
         block = _match_transformers(type(target.model.layers[0])(args, args.num_hidden_layers))
         weights = self.head_weights(source, vars(args))
         return MtpHead(
-            source, weights, block, target, backend, bits, lambda: _layer(block, args, backend)
+            source,
+            weights,
+            block,
+            target,
+            platform,
+            quantization,
+            lambda: _layer(block, args, platform),
         )
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
@@ -114,20 +137,21 @@ class DeepSeek(Family):
 
 
 def _layer(
-    block: Any, args: Any, backend: Backend, kv_bits: int | None = None, previous: Any = None
+    block: Any, args: Any, platform: Platform, kv_bits: int | None = None, previous: Any = None
 ) -> Layer:
     if "k_proj" in block.self_attn:
         block.self_attn.head_dim = args.head_dim
-        return attention_layer(block, backend, kv_bits)
+        return attention_layer(block, platform.kernels, kv_bits)
     if kv_bits:
         raise ModelError("--kv-bits does not apply to latent attention, whose cache is small.")
+    replace_mlps(block, swiglu)
     return LatentLayer(block, previous)
 
 
-def _narrowed(weights: Weights, witness: str) -> Weights:
-    """All in the float type of one tensor. Originals keep norms in float32, which would promote
-    every activation."""
-    typical = weights.get(f"{witness}.scales", weights.get(f"{witness}.weight"))
+def _in_one_dtype(weights: Weights, module_name: str) -> Weights:
+    """All weights in the float type of one module. Originals keep norms in float32, which would
+    promote every activation."""
+    typical = weights.get(f"{module_name}.scales", weights.get(f"{module_name}.weight"))
     if typical is None:
         return weights
     dtype = typical.dtype if mx.issubdtype(typical.dtype, mx.floating) else mx.bfloat16

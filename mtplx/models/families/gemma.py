@@ -1,4 +1,4 @@
-"""Gemma 4, and its assistant: a small model that drafts by attending to the trunk's own cache."""
+"""Gemma 4, and its assistant: a small model that drafts by attending to the target's KV cache."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,90 +7,80 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
-from mtplx.kernels import Backend
 from mtplx.kernels.interface import Span
+from mtplx.kernels.platform import Platform
+from mtplx.kernels.quantization import Quantization
+from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import Checkpoint, HeadSource
-from mtplx.models.heads.mtp import Head, Step, last_rows
-from mtplx.models.layers.attention import attend, by_sequence, heads_first
-from mtplx.models.layers.caches import KeyValueCache, ModelCache
-from mtplx.models.target import HiddenStates, Segment, Target
+from mtplx.models.heads.base import Head, HeadOutput, last_rows
+from mtplx.models.layers.attention import AttentionLayer, Projected
+from mtplx.models.layers.kv_cache import KVCache
+from mtplx.models.layers.mlp import replace_mlps
+from mtplx.models.layers.model_cache import ModelCache
+from mtplx.models.layers.stack import build_stack
+from mtplx.models.target import Target
 from mtplx.models.weights import load_strictly
 from mtplx.types import ModelError
 
+# The assistants that are published apart, by the target's width.
 ASSISTANTS = {
     5376: "mlx-community/gemma-4-31B-it-assistant-bf16",
     1536: "google/gemma-4-E2B-it-assistant",
 }
 
 
-class PackedAttention(nn.Module):
-    """Takes the place of mlx-lm's attention in its decoder layer, with spans for the cache."""
+class GemmaLayer(AttentionLayer):
+    """A layer without keys and values of its own attends to an earlier layer's cache."""
 
-    def __init__(self, attention: Any, drafting: bool) -> None:
-        super().__init__()
-        self.attention, self.drafting = attention, drafting
+    def __init__(self, block: Any, kv_bits: int | None = None) -> None:
+        replace_mlps(block, gemma4_text.geglu)
+        super().__init__(block, kv_bits, join=True)
 
-    def __call__(self, x: mx.array, mask: None, spans: Sequence[Span], **_: Any) -> tuple[Any, ...]:
-        attention = self.attention
+    def new_cache(self) -> KVCache:
+        if self._attention.is_sliding:
+            return KVCache(window=self._block.config.sliding_window)
+        return super().new_cache()
 
-        def project(name: str) -> mx.array:
-            return mx.unflatten(attention[name](x), -1, (-1, attention.head_dim))
-
-        queries = attention.q_norm(project("q_proj"))
-        if attention.has_kv:
-            keys = project("k_proj")
-            values = attention.v_norm(keys if attention.use_k_eq_v else project("v_proj"))
-            mixed = attend(attention, spans, queries, attention.k_norm(keys), values)
-        else:
-            mixed = mx.concatenate([self._borrow(*own) for own in by_sequence(spans, queries)])
-        return attention.o_proj(mixed), None, None
-
-    def _borrow(self, cache: KeyValueCache, queries: mx.array) -> mx.array:
-        """Attend to another layer's cache. As in transformers, the assistant stands just past its
-        end for every draft, and sees one key more than the window."""
-        rows = len(queries)
-        position = cache.offset if self.drafting else cache.offset - rows
-        rotated = self.attention.rope(heads_first(queries), offset=position)
-        mixed = cache.attend(rotated, self.attention.scale, further=int(self.drafting))
-        return mixed.swapaxes(1, 2).reshape(rows, -1)
-
-
-class GemmaTarget(Target):
-    def __init__(self, model: Any, kv_bits: int | None) -> None:
-        super().__init__(model, model.layers)
-        self._kv_bits = kv_bits
-        self.owners = [block.self_attn for block in model.layers if block.self_attn.has_kv]
-        for block in model.layers:
-            block.self_attn = PackedAttention(block.self_attn, drafting=False)
-
-    def new_cache(self) -> ModelCache:
-        window = self.model.args.sliding_window
-        return ModelCache(
-            [
-                KeyValueCache(window=window)
-                if owner.is_sliding
-                else KeyValueCache(bits=self._kv_bits)
-                for owner in self.owners
-            ]
+    def project(self, x: mx.array) -> Projected:
+        attention = self._attention
+        queries, *others = (
+            mx.unflatten(y, -1, (-1, attention.head_dim))
+            for y in self._projections(self._block.input_layernorm(x))
         )
+        heads = [attention.q_norm(queries)]
+        if others:  # some layers make keys and values from one projection
+            heads += [attention.k_norm(others[0]), attention.v_norm(others[-1])]
+        return Projected(heads, [])
+
+    def finish(self, x: mx.array, attended: mx.array, *others: mx.array) -> mx.array:
+        block = self._block
+        x = x + block.post_attention_layernorm(self._attention.o_proj(attended.flatten(1)))
+        y = block.mlp(block.pre_feedforward_layernorm(x))
+        if block.enable_moe:
+            routed = block.experts(block.pre_feedforward_layernorm_2(x), *block.router(x))
+            y = block.post_feedforward_layernorm_1(y) + block.post_feedforward_layernorm_2(routed)
+        x = x + block.post_feedforward_layernorm(y)
+        if others:  # per-layer inputs, [rows, layers, *]
+            gated = nn.gelu_approx(block.per_layer_input_gate(x)) * others[0][:, block.layer_idx]
+            x = x + block.post_per_layer_input_norm(block.per_layer_projection(gated))
+        return mx.multiply(x, block.layer_scalar)
+
+
+class GemmaTarget(DecoderTarget):
+    def __init__(self, model: Any, platform: Platform, kv_bits: int | None) -> None:
+        layers = [GemmaLayer(block, kv_bits) for block in model.layers]
+        super().__init__(model, layers, platform, cache_indexes=model.model.previous_kvs)
 
     def embed(self, tokens: mx.array) -> mx.array:
         scale: float = self.model.model.embed_scale
         return super().embed(tokens) * scale
 
-    def forward(
-        self, tokens: mx.array, segments: Sequence[Segment], taps: Sequence[int] = ()
-    ) -> HiddenStates:
-        body, x, extras, tapped = self.model.model, self.embed(tokens), None, {}
-        if body.hidden_size_per_layer_input:
-            extras = body._project_per_layer_inputs(x, body._get_per_layer_inputs(tokens))
-        for index, (block, owner) in enumerate(zip(body.layers, body.previous_kvs, strict=True)):
-            spans = [Span(cache.layers[owner], rows) for cache, rows in segments]
-            x = block(x, None, spans, None if extras is None else extras[:, index])[0]
-            if index in taps:
-                tapped[index] = x
-        return HiddenStates(body.norm(x), tapped)
+    def side_inputs(self, tokens: mx.array, embedded: mx.array) -> list[mx.array]:
+        body = self.model.model
+        if not body.hidden_size_per_layer_input:
+            return []
+        return [body._project_per_layer_inputs(embedded, body._get_per_layer_inputs(tokens))]
 
     def logits(self, hidden: mx.array) -> mx.array:
         logits, cap = super().logits(hidden), self.model.final_logit_softcapping
@@ -118,19 +108,43 @@ class AssistantModule(nn.Module):
             }
 
 
-class BorrowedCache(ModelCache):
-    """The assistant writes nothing, so it has nothing to take back."""
+class AssistantLayer(GemmaLayer):
+    def attend(self, cache: KVCache, queries: mx.array, *keys_and_values: mx.array) -> mx.array:
+        """As in transformers, the assistant sees one key more than the window."""
+        return cache.attend(queries, self._scale, extra_window=1)
 
-    def __init__(self, trunk: ModelCache) -> None:
+
+class BorrowedCache(ModelCache):
+    """The assistant reads the target's KV cache and writes nothing, so it has nothing to undo."""
+
+    def __init__(self, target_cache: ModelCache) -> None:
         super().__init__([])
-        self.trunk = trunk
+        self.target_layers = target_cache.layers
+        self._position = 0
+        self._is_drafting = False
+
+    def begin(self) -> None:
+        self._is_drafting = True
+
+    def commit(self, kept: int) -> None:
+        self._is_drafting = False
+
+    def position_for(self, span: Span) -> int:
+        """As in transformers, every step of a draft stands just past the target's last token."""
+        if not self._is_drafting:
+            self._position = span.position + span.rows
+        return self._position
 
 
 class Assistant(Head):
     def __init__(
-        self, source: HeadSource, target: GemmaTarget, backend: Backend, bits: int | None
+        self,
+        source: HeadSource,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
     ) -> None:
-        config, args = source.config, target.model.args
+        config, args = source.config, target.args
         made_for = (
             config.get("backbone_hidden_size"),
             config.get("text_config", {}).get("vocab_size"),
@@ -143,38 +157,49 @@ class Assistant(Head):
         self.module, self._embed = AssistantModule(config), target.embed
         weights = {n: w for n, w in source.load().items() if not n.startswith("lm_head.")}
         load_strictly(self.module, weights, target.dtype, f"The assistant in {source.name}")
-        backend.prepare(self.module, bits)
+        platform.kernels.prepare(self.module, quantization)
         self._best_clusters = config.get("centroid_intermediate_top_k", 0)
-        last = {owner.layer_type: index for index, owner in enumerate(target.owners)}
-        self._owners = [last[block.layer_type] for block in self.module.model["layers"]]
-        for block in self.module.model["layers"]:
-            block.self_attn = PackedAttention(block.self_attn, drafting=True)
+        if "masked_embedding" not in self.module:
+            self.output = self.module.model["embed_tokens"]
+        # Each layer attends to the target's last cache of the same type.
+        last_cache = {
+            block.layer_type: index
+            for index, block in enumerate(target.model.layers)
+            if block.self_attn.has_kv
+        }
+        blocks = self.module.model["layers"]
+        self._stack = build_stack(
+            [AssistantLayer(block) for block in blocks],
+            platform,
+            cache_indexes=[last_cache[block.layer_type] for block in blocks],
+        )
 
-    def new_cache(self, trunk: ModelCache) -> BorrowedCache:
-        return BorrowedCache(trunk)
+    def new_cache(self, target_cache: ModelCache) -> BorrowedCache:
+        return BorrowedCache(target_cache)
 
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
-        """It has no memory of its own."""
+        """It has no cache of its own to extend."""
 
-    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step:
+    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> HeadOutput:
         module = self.module
         halves = [self._embed(last_rows(tokens, spans)), last_rows(states, spans)]
         x = module.pre_projection(mx.concatenate(halves, axis=-1))
-        for block, owner in zip(module.model["layers"], self._owners, strict=True):
-            x = block(x, None, [Span(span.cache.trunk.layers[owner], 1) for span in spans])[0]
-        x = module.model["norm"](x)
-        return Step(self._logits(x), module.post_projection(x))
+        borrowed = [Span(s.cache.target_layers, 1, s.cache.position_for(s)) for s in spans]
+        x = module.model["norm"](self._stack(x, borrowed, ())[0])
+        return HeadOutput(x, module.post_projection(x))
 
-    def _logits(self, x: mx.array) -> mx.array:
-        embedding, clusters = self.module.model["embed_tokens"], self.module.get("masked_embedding")
-        if clusters is None:
-            logits: mx.array = embedding.as_linear(x)
-            return logits
-        scores, ordering = clusters["centroids"](x), clusters["token_ordering"]
+    def logits(self, features: mx.array) -> mx.array:
+        """The small assistants score only the tokens of their best clusters."""
+        if self.output is not None:
+            return super().logits(features)
+        rows, embedding = len(features), self.module.model["embed_tokens"]
+        clusters = self.module.masked_embedding
+        scores, ordering = clusters["centroids"](features), clusters["token_ordering"]
         best = mx.argpartition(-scores, self._best_clusters - 1)[:, : self._best_clusters]
-        ids = ordering.reshape(scores.shape[1], -1)[best].reshape(len(x), -1).astype(mx.int32)
-        scored = (embedding(ids) @ x[:, :, None]).squeeze(-1)
-        return mx.put_along_axis(mx.full((len(x), len(ordering)), -mx.inf, x.dtype), ids, scored, 1)
+        ids = ordering.reshape(scores.shape[1], -1)[best].reshape(rows, -1).astype(mx.int32)
+        scored = (embedding(ids) @ features[:, :, None]).squeeze(-1)
+        masked = mx.full((rows, len(ordering)), -mx.inf, features.dtype)
+        return mx.put_along_axis(masked, ids, scored, 1)
 
 
 class Gemma(Family):
@@ -185,12 +210,17 @@ class Gemma(Family):
             config.setdefault("vocab_size", config["text_config"].get("vocab_size", 262144))
         return super().classes(config)
 
-    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
-        return GemmaTarget(model.get("language_model", model), kv_bits)
+    def target(self, model: Any, platform: Platform, kv_bits: int | None) -> Target:
+        return GemmaTarget(model.get("language_model", model), platform, kv_bits)
 
-    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
-        assert isinstance(target, GemmaTarget)
-        return Assistant(source, target, backend, bits)
+    def head(
+        self,
+        source: HeadSource,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
+    ) -> Head:
+        return Assistant(source, target, platform, quantization)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         assistant = ASSISTANTS.get(

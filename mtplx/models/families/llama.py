@@ -4,10 +4,13 @@ from typing import Any
 
 from mlx_lm.models import qwen3_5
 
-from mtplx.kernels import Backend
+from mtplx.kernels.platform import Platform
+from mtplx.kernels.quantization import Quantization
+from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource
-from mtplx.models.heads.mtp import Head, MtpHead
+from mtplx.models.heads.base import Head
+from mtplx.models.heads.mtp import MtpHead
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.target import Target
 from mtplx.models.weights import Weights
@@ -18,7 +21,7 @@ def head_dim_of(args: Any) -> int:
 
 
 def head_block(args: Any, mlp_width: int, heads: int, kv_heads: int) -> Any:
-    """The head's one layer: Qwen's gated attention at the trunk's width, rotating whole heads."""
+    """The head's one layer: Qwen's gated attention at the target's width, with full RoPE."""
     rope = {"type": "default", "rope_theta": args.rope_theta, "partial_rotary_factor": 1}
     sizes = qwen3_5.TextModelArgs(
         hidden_size=args.hidden_size,
@@ -54,21 +57,27 @@ class Llama(Family):
 
         return TargetModel, args
 
-    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+    def target(self, model: Any, platform: Platform, kv_bits: int | None) -> Target:
         for block in model.layers:  # only some of mlx-lm's attention classes keep it
             block.self_attn.head_dim = head_dim_of(model.args)
-        layers = [attention_layer(block, backend, kv_bits) for block in model.layers]
-        return Target(model, layers, backend.fuse_stack(layers))
+        layers = [attention_layer(block, platform.kernels, kv_bits) for block in model.layers]
+        return DecoderTarget(model, layers, platform)
 
-    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
-        args, shapes = target.model.args, source.shapes
+    def head(
+        self,
+        source: HeadSource,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
+    ) -> Head:
+        args, shapes = target.args, source.shapes
         mlp, queries, keys = (
             shapes.get(f"layers.0.{name}_proj.weight", [0])[0]
             for name in ("mlp.up", "self_attn.q", "self_attn.k")
         )
         size = head_dim_of(args)  # where a tensor is missing, the strict check will name it
         block = head_block(args, mlp or 1, queries // size // 2 or 1, keys // size or 1)
-        return MtpHead(source, source.load(), block, target, backend, bits)
+        return MtpHead(source, source.load(), block, target, platform, quantization)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         return "Give it one with --head, or choose a pack from `mtplx models`."

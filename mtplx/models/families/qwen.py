@@ -5,10 +5,13 @@ from typing import Any
 
 from mlx_lm.models import qwen3_5, qwen3_next
 
-from mtplx.kernels import Backend
+from mtplx.kernels.platform import Platform
+from mtplx.kernels.quantization import Quantization
+from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import HEAD_PREFIX, Checkpoint, Config, HeadSource, text_config
-from mtplx.models.heads.mtp import Head, MtpHead
+from mtplx.models.heads.base import Head
+from mtplx.models.heads.mtp import MtpHead
 from mtplx.models.layers.attention import attention_layer
 from mtplx.models.layers.delta import DeltaLayer
 from mtplx.models.target import Target
@@ -18,7 +21,7 @@ from mtplx.types import ModelError
 # Originals store these gains less one. The gated norm inside a delta layer is stored whole.
 _SHIFTED = re.compile(r"(layernorm|model\.norm|[qk]_norm)\.weight$")
 _VISION = ("vision_tower.", "model.visual.", "visual.")
-# Heads published apart from the mlx-community trunks, by the trunk's width.
+# Heads published apart from the mlx-community conversions, by the target's width.
 STANDALONE_HEADS = {
     5120: ["mlx-community/Qwen3.8-27B-MTP-4bit", "mlx-community/Qwen3.6-27B-MTP-4bit"],
     2048: ["mlx-community/Qwen3.6-35B-A3B-MTP-4bit"],
@@ -33,17 +36,8 @@ def release_in(name: str) -> str | None:
     return found[0] if found else None
 
 
-def check_release(trunk: str, head: str) -> None:
-    ours, theirs = release_in(trunk), release_in(head)
-    if ours and theirs and ours != theirs:
-        raise ModelError(
-            f"{head} is named as a head for Qwen{theirs}, and {trunk} is Qwen{ours}. "
-            "Use the head of the same release."
-        )
-
-
 def _target_weights(stored: Weights, prefix: str, args: Any) -> Weights:
-    """Any layout's trunk tensors under mlx-lm's names, with the norms shifted exactly once."""
+    """Any layout's target tensors under mlx-lm's names, with the norms shifted exactly once."""
     weights = {}
     for name, tensor in stored.items():
         if not (HEAD_PREFIX.match(name) or name.startswith(_VISION)):
@@ -83,19 +77,49 @@ class Qwen(Family):
             return _NextModel, qwen3_next.ModelArgs
         return _Model, qwen3_5.ModelArgs
 
-    def target(self, model: Any, backend: Backend, kv_bits: int | None) -> Target:
+    def target(self, model: Any, platform: Platform, kv_bits: int | None) -> Target:
+        kernels = platform.kernels
         layers = [
-            DeltaLayer(block, backend)
+            DeltaLayer(block, kernels)
             if block.is_linear
-            else attention_layer(block, backend, kv_bits, gated=True)
+            else attention_layer(
+                block, kernels, kv_bits, has_output_gate=True, activation=kernels.swiglu
+            )
             for block in model.layers
         ]
-        return Target(model.get("language_model", model), layers)
+        return DecoderTarget(model.get("language_model", model), layers, platform)
 
-    def head(self, source: HeadSource, target: Target, backend: Backend, bits: int | None) -> Head:
-        args = target.model.args
+    def heads_to_split(self, args: Any, ranks: int) -> list[int]:
+        """Qwen's `shard` repeats the KV heads where there are more ranks than those."""
+        counts = [args.num_attention_heads, args.linear_num_key_heads]
+        if ranks % args.num_key_value_heads:
+            counts.append(args.num_key_value_heads)
+        return counts
+
+    def check_head_name(self, target_name: str, head_name: str) -> None:
+        ours, theirs = release_in(target_name), release_in(head_name)
+        if ours and theirs and ours != theirs:
+            raise ModelError(
+                f"{head_name} is named as a head for Qwen{theirs}, and {target_name} is "
+                f"Qwen{ours}. Use the head of the same release."
+            )
+
+    def head_bits(self, config: Config, on_gpu: bool) -> int:
+        """A draft step reads all of a dense head, and at 5 bits heads of this wiring lose no
+        measurable acceptance (benchmarks/draft_output.py). The CPU kernels have no 5-bit form."""
+        is_dense = not text_config(config).get("num_experts")
+        return 5 if on_gpu and is_dense else 8
+
+    def head(
+        self,
+        source: HeadSource,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
+    ) -> Head:
+        args = target.args
         block = type(target.model.layers[0])(args, args.full_attention_interval - 1)
-        return MtpHead(source, source.load(), block, target, backend, bits)
+        return MtpHead(source, source.load(), block, target, platform, quantization)
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
         config, release = checkpoint.text_config, release_in(checkpoint.name)

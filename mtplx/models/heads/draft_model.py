@@ -1,13 +1,13 @@
-"""A whole small model in a head's place. It reads tokens and ignores the trunk's states."""
+"""A whole small model in a head's place. It reads tokens, and no hidden states."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 
 from mtplx.kernels.interface import Span
-from mtplx.models.heads.mtp import Head, Step, last_rows
-from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import HiddenStates, Segment, Target
+from mtplx.models.heads.base import Head, HeadOutput, last_row_indexes
+from mtplx.models.layers.model_cache import ModelCache
+from mtplx.models.target import ForwardBatch, Target
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import SIMPLE, ModelError
 
@@ -25,21 +25,22 @@ def check_vocabulary(ours: Tokenizer, theirs: Tokenizer, name: str) -> None:
 class DraftModel(Head):
     kind = SIMPLE
     first_token = 0
+    hidden_layers = None
 
     def __init__(self, model: Target, vocabulary_size: int) -> None:
         self._model, self._vocabulary_size = model, vocabulary_size
 
-    def new_cache(self, trunk: ModelCache) -> ModelCache:
+    def new_cache(self, target_cache: ModelCache) -> ModelCache:
         return self._model.new_cache()
 
-    def read(self, features: HiddenStates) -> mx.array:
-        return mx.zeros((len(features.hidden), 1))
-
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
-        self._model.forward(tokens, [Segment(*span) for span in spans])
+        self._model.forward(ForwardBatch(tokens, spans))
 
-    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step:
-        hidden = self._model.forward(tokens, [Segment(*span) for span in spans]).hidden
+    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> HeadOutput:
+        logits = self._model.forward(ForwardBatch(tokens, spans, last_row_indexes(spans))).logits
+        assert logits is not None
+        return HeadOutput(logits, mx.zeros((len(spans), 1)))
+
+    def logits(self, features: mx.array) -> mx.array:
         # Models of one family may pad the same vocabulary to different sizes.
-        logits = self._model.logits(last_rows(hidden, spans))[:, : self._vocabulary_size]
-        return Step(logits, mx.zeros((len(spans), 1)))
+        return features[:, : self._vocabulary_size]

@@ -1,26 +1,29 @@
-"""What a drafter asks of a head, and the head that Qwen, GLM, DeepSeek and ours all have."""
+"""The MTP head that Qwen, GLM, DeepSeek and our own forged heads all have."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplx.kernels import Backend
 from mtplx.kernels.copies import LEVELS
 from mtplx.kernels.interface import Cache, Layer, Span
+from mtplx.kernels.platform import Platform
+from mtplx.kernels.quantization import Quantization
+from mtplx.models.decoder import DecoderTarget
 from mtplx.models.files.checkpoint import HeadSource, text_config
-from mtplx.models.layers.attention import AttentionLayer, attention_layer
-from mtplx.models.layers.caches import ModelCache
-from mtplx.models.target import HiddenStates, Target
+from mtplx.models.heads.base import Head, HeadOutput, last_rows
+from mtplx.models.layers.attention import attention_layer
+from mtplx.models.layers.kv_cache import ChainedKVCache, KVCache
+from mtplx.models.layers.model_cache import ModelCache
+from mtplx.models.layers.stack import MAX_COMPILED_ROWS, build_stack
+from mtplx.models.target import HiddenStates
 from mtplx.models.weights import Weights, load_strictly, stack_experts
-from mtplx.types import MTP, ModelError
+from mtplx.types import ModelError
 
 DELTA_ENCODINGS = ("delta", "delta_plus_one", "mlx_delta")
-# A head records these of its trunk, and is refused where they differ.
+# A head records these of its target model, and is refused where they differ.
 TARGET_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _CONTRACT = {
     "concat_order": ("embedding_hidden", "hidden_embedding"),
@@ -29,51 +32,12 @@ _CONTRACT = {
 }
 
 
-class Step(NamedTuple):
-    """A head's result for the last row of each span."""
-
-    logits: mx.array  # [spans, vocabulary], or [spans, block, vocabulary]
-    state: mx.array  # stands in for the trunk's hidden state at the next step
-    output_input: mx.array | None = None  # what the logits came from, if by the trunk's own layer
-
-
-class Head(ABC):
-    """Reads each token beside the trunk's state before it, and predicts the token after."""
-
-    kind: str = MTP
-    block: int = 0  # how many tokens one step drafts at once, if it does not chain
-    first_token: int = 1  # the first token has no state before it
-    taps: tuple[int, ...] = ()  # trunk layers whose output it reads
-    vocabulary: mx.array | None = None  # the common tokens, where it drafts from those alone
-    copy_bonuses: mx.array | None = None  # for a head with a vocabulary; see kernels/copies.py
-
-    @abstractmethod
-    def new_cache(self, trunk: ModelCache) -> Cache: ...
-
-    def read(self, features: HiddenStates) -> mx.array:
-        """The trunk's states, as this head takes them."""
-        return features.tapped(self.taps) if self.taps else features.hidden
-
-    @abstractmethod
-    def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
-        """Extend the caches, and predict nothing."""
-
-    @abstractmethod
-    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step: ...
-
-
-def last_rows(x: mx.array, spans: Sequence[Span]) -> mx.array:
-    if len(x) == len(spans):
-        return x
-    return x[-1:] if len(spans) == 1 else x[mx.array(list(accumulate(s.rows for s in spans))) - 1]
-
-
 class HeadModule(nn.Module):
-    def __init__(self, block: Any, width: int, eps: float, taps: int = 0) -> None:
+    def __init__(self, block: Any, width: int, eps: float, aux_count: int = 0) -> None:
         super().__init__()
-        if taps:
-            self.tap_norms = [nn.RMSNorm(width, eps) for _ in range(taps)]
-            self.tap_fc = nn.Linear(taps * width, width, bias=False)
+        if aux_count:  # heads are stored with these names
+            self.tap_norms = [nn.RMSNorm(width, eps) for _ in range(aux_count)]
+            self.tap_fc = nn.Linear(aux_count * width, width, bias=False)
         self.pre_fc_norm_embedding = nn.RMSNorm(width, eps)
         self.pre_fc_norm_hidden = nn.RMSNorm(width, eps)
         self.fc = nn.Linear(2 * width, width, bias=False)
@@ -81,13 +45,13 @@ class HeadModule(nn.Module):
         self.norm = nn.RMSNorm(width, eps)
 
     def halves(self, embedded: mx.array, states: mx.array) -> mx.array:
-        """What `fc` reads. Backends have faster forms of it in `head_input`."""
+        """What `fc` reads. `KernelRegistry.head_input` is its faster form."""
         normed = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(states)]
         return mx.concatenate(normed, axis=-1)
 
-    def from_taps(self, taps: Sequence[mx.array]) -> mx.array:
-        """Added to `fc`'s output where the trunk's own states are at hand."""
-        normed = [norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]
+    def from_aux_states(self, aux_states: Sequence[mx.array]) -> mx.array:
+        """Added to `fc`'s output where the target's own hidden states are at hand."""
+        normed = [norm(x) for norm, x in zip(self.tap_norms, aux_states, strict=True)]
         added: mx.array = self.tap_fc(mx.concatenate(normed, axis=-1))
         return added
 
@@ -137,8 +101,8 @@ def check_target(source: HeadSource, args: Any) -> None:
             )
 
 
-def _early_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
-    """The trunk's layers that a forged head reads besides the last."""
+def _aux_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
+    """The target's layers whose outputs a forged head reads besides the final hidden state."""
     stated = str(source.declared.get("mtplx_taps", "")).split()
     if not all(word.isdecimal() and int(word) < layers for word in stated):
         raise ModelError(f"The head in {source.name} reads layers that this model lacks.")
@@ -146,40 +110,46 @@ def _early_layers(source: HeadSource, layers: int) -> tuple[int, ...]:
 
 
 class MtpHead(Head):
-    """A projection of the token and the state before it, then one decoder layer."""
+    """A projection of the token and the hidden state before it, then one decoder layer."""
 
     def __init__(
         self,
         source: HeadSource,
         weights: Weights,
         block: Any,
-        target: Target,
-        backend: Backend,
-        bits: int | None,
-        layer: Callable[[], Layer] | None = None,
+        target: DecoderTarget,
+        platform: Platform,
+        quantization: Quantization | None,
+        make_layer: Callable[[], Layer] | None = None,
     ) -> None:
-        """`block` is empty. `layer` makes what runs it once it is loaded, if it is not Qwen's."""
-        args = target.model.args
+        """`block` has no weights yet. `make_layer` wraps it once it has, if it is not Qwen's."""
+        args, kernels = target.args, platform.kernels
         check_target(source, args)
         changed = _contract(source)
         self._hidden_first = changed["concat_order"]
         self._feeds_back_pre_norm = changed["hidden_variant"]
-        self.taps = (len(target.layers) - 1,) if changed["base_hidden_variant"] else ()
-        self._early = _early_layers(source, len(target.layers))
-        self.taps += self._early
+        self._aux_layers = _aux_layers(source, len(target.layers))
+        pre_norm = (len(target.layers) - 1,) if changed["base_hidden_variant"] else ()
+        self.hidden_layers = pre_norm + self._aux_layers
         self.vocabulary = weights.pop("draft_vocab", None)
         self.copy_bonuses = weights.pop("copy_bonuses", None)
         self._check_extras(source.name, args.vocab_size)
         if norm_encoding(source, weights)[0] == "delta":
             weights |= {n: w.astype(mx.float32) + 1 for n, w in weights.items() if "norm" in n}
-        self.module = HeadModule(block, args.hidden_size, args.rms_norm_eps, len(self._early))
+        self.module = HeadModule(block, args.hidden_size, args.rms_norm_eps, len(self._aux_layers))
         weights = stack_experts(weights, args.hidden_size)
         load_strictly(self.module, weights, target.dtype, f"The head in {source.name}")
-        backend.prepare(self.module, bits)
-        self._layer = layer() if layer else attention_layer(block, backend, gated=True)
-        if isinstance(self._layer, AttentionLayer):
-            self._layer.compile(backend)
-        self._backend, self._target = backend, target
+        kernels.prepare(self.module, quantization)
+        if make_layer:
+            self._layer = make_layer()
+        else:
+            self._layer = attention_layer(
+                block, kernels, has_output_gate=True, activation=kernels.swiglu
+            )
+        self._stack = build_stack([self._layer], platform)
+        self._platform, self._embedding, self.output = platform, target.embedding, target.output
+        self._width: int = args.hidden_size
+        self._compiled_input = kernels.compile(self._project_input)
 
     def _check_extras(self, name: str, vocabulary_size: int) -> None:
         """Reading them also evaluates them, so that another thread may use them."""
@@ -189,29 +159,36 @@ class MtpHead(Head):
         if bonuses is not None and (bonuses.shape != (LEVELS,) or not mx.isfinite(bonuses).all()):
             raise ModelError(f"The head in {name} needs {LEVELS} numbers as its copy_bonuses.")
 
-    def new_cache(self, trunk: ModelCache) -> Cache:
-        return self._layer.new_cache()
+    def new_cache(self, target_cache: ModelCache) -> Cache:
+        cache = self._layer.new_cache()
+        if isinstance(cache, KVCache) and self._platform.device.is_asynchronous:
+            return ChainedKVCache()
+        return cache
 
-    def read(self, features: HiddenStates) -> mx.array:
-        if not self._early:
-            return super().read(features)
-        return mx.concatenate([features.hidden, *map(features.taps.__getitem__, self._early)], -1)
-
-    def _join(self, tokens: mx.array, states: mx.array) -> mx.array:
-        module, embedding = self.module, self._target.model.model.embed_tokens
-        parts = states.shape[1] // module.norm.weight.size  # its own states come without taps
-        states, *taps = mx.split(states, parts, axis=-1) if parts > 1 else [states]
-        norms = module.pre_fc_norm_embedding, module.pre_fc_norm_hidden
-        halves = self._backend.head_input(tokens, states, embedding, *norms)
-        if self._hidden_first:
-            halves = mx.roll(halves, states.shape[1], axis=-1)
-        joined: mx.array = module.fc(halves)
-        return joined + module.from_taps(taps) if taps else joined
+    def read(self, hidden: HiddenStates) -> mx.array:
+        if not self._aux_layers:
+            return super().read(hidden)
+        return mx.concatenate([hidden.final, *(hidden.aux[i] for i in self._aux_layers)], axis=-1)
 
     def fill(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> None:
-        self._layer.fill(self._join(tokens, states), spans)
+        self._layer.fill(self._project_input(tokens, states), spans)
 
-    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> Step:
-        x = last_rows(self._layer(self._join(tokens, states), spans), spans)
+    def step(self, tokens: mx.array, states: mx.array, spans: Sequence[Span]) -> HeadOutput:
+        project: Callable[..., mx.array] = self._project_input
+        if len(tokens) <= MAX_COMPILED_ROWS:
+            project = self._compiled_input.for_shapes(states.shape)
+        own = [Span([cache], rows, position) for cache, rows, position in spans]
+        x = last_rows(self._stack(project(tokens, states), own, ())[0], spans)
         normed = self.module.norm(x)
-        return Step(self._target.logits(normed), x if self._feeds_back_pre_norm else normed, normed)
+        return HeadOutput(normed, x if self._feeds_back_pre_norm else normed)
+
+    def _project_input(self, tokens: mx.array, states: mx.array) -> mx.array:
+        """`states` has the auxiliary hidden states beside it only if it comes from the target."""
+        module, parts = self.module, states.shape[1] // self._width
+        states, *aux_states = mx.split(states, parts, axis=-1) if parts > 1 else [states]
+        norms = module.pre_fc_norm_embedding, module.pre_fc_norm_hidden
+        halves = self._platform.kernels.head_input(tokens, states, self._embedding, *norms)
+        if self._hidden_first:
+            halves = mx.roll(halves, self._width, axis=-1)
+        projected: mx.array = module.fc(halves)
+        return projected + module.from_aux_states(aux_states) if aux_states else projected

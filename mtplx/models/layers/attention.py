@@ -1,90 +1,133 @@
-"""Llama's and Qwen's attention block on stock MLX: matmuls over all rows, attention by sequence."""
+"""An attention layer on stock MLX: matmuls over all rows together, attention by sequence."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models.activations import swiglu
+from mlx_lm.models.rope_utils import DynamicNTKScalingRoPE
 
-from mtplx.kernels import Backend
-from mtplx.kernels.interface import Layer, Span
-from mtplx.models.layers.caches import KeyValueCache
+from mtplx.kernels.interface import DecoderWeights, Layer, Span, concatenate
+from mtplx.kernels.registry import KernelRegistry
+from mtplx.models.layers.kv_cache import KVCache
+from mtplx.models.layers.mlp import MATRICES, Activation, replace_mlps
+from mtplx.models.layers.projections import Projections
 
 
 def by_sequence(spans: Sequence[Span], *packed: mx.array) -> Iterator[tuple[Any, ...]]:
-    """For each span, its cache and its rows of each packed array."""
+    """Each span, with its rows of each packed array."""
     ends = list(accumulate(span.rows for span in spans[:-1]))
     parts = (mx.split(x, ends) if ends else [x] for x in packed)
-    return zip((span.cache for span in spans), *parts, strict=True)
+    return zip(spans, *parts, strict=True)
 
 
 def heads_first(x: mx.array) -> mx.array:
     """[rows, heads, head_dim] to [1, heads, rows, head_dim]."""
-    return x.swapaxes(0, 1)[None]
+    return mx.expand_dims(x.swapaxes(0, 1), 0)
 
 
-def attend(
-    attention: Any,
-    spans: Sequence[Span],
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    causal: bool = True,
-) -> mx.array:
-    """Rotate, cache and attend: [rows, heads, head_dim] to [rows, heads * head_dim]."""
-    mixed = []
-    for cache, q, k, v in by_sequence(spans, queries, keys, values):
-        q, k = (attention.rope(heads_first(x), offset=cache.offset) for x in (q, k))
-        cache.append(k, heads_first(v))
-        heads = cache.attend(q, attention.scale, causal=causal)
-        mixed.append(heads.swapaxes(1, 2).reshape(q.shape[2], -1))
-    return mx.concatenate(mixed)
+def rows_first(x: mx.array) -> mx.array:
+    """[1, heads, rows, head_dim] to [rows, heads, head_dim]."""
+    return x.squeeze(0).swapaxes(0, 1)
+
+
+class Projected(NamedTuple):
+    heads: list[mx.array]  # queries, then keys and values if any, each [rows, heads, head_dim]
+    carried: list[mx.array]  # what `finish` needs besides, such as an output gate
 
 
 class AttentionLayer:
+    """Llama's and Qwen's layer, in four stages. Only `attend` touches the KV cache. The others are
+    pure functions of arrays, so a stack can compile them."""
+
     def __init__(
-        self, block: Any, kv_bits: int | None = None, gated: bool = False, causal: bool = True
+        self,
+        block: Any,
+        kv_bits: int | None = None,
+        has_output_gate: bool = False,
+        causal: bool = True,
+        join: bool = False,
     ) -> None:
-        self._block, self._kv_bits, self._gated, self._causal = block, kv_bits, gated, causal
-        self._before: Callable[..., list[mx.array]] = self._project
-        self._after: Callable[..., list[mx.array]] = self._finish
+        self._block, self._attention = block, block.self_attn
+        self._kv_bits, self._has_output_gate, self._causal = kv_bits, has_output_gate, causal
+        names = [name for name in ("q_proj", "k_proj", "v_proj") if name in self._attention]
+        self._projections = Projections(self._attention, names, join)
+        self._rope, self._scale = self._attention.rope, self._attention.scale
 
-    def compile(self, backend: Backend) -> None:
-        """The parts on either side of the cache, whose shapes do not change as it grows."""
-        self._before, self._after = backend.compiled(self._project), backend.compiled(self._finish)
+    @property
+    def can_compile(self) -> bool:
+        """Dynamic RoPE scaling needs the position as a number, and a trace has it as an array."""
+        return not isinstance(self._rope, DynamicNTKScalingRoPE)
 
-    def new_cache(self) -> KeyValueCache:
-        return KeyValueCache(bits=self._kv_bits)
+    def new_cache(self) -> KVCache:
+        return KVCache(bits=self._kv_bits)
 
-    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
-        q, k, v, *gate = self._before(x)
-        return self._after(x, attend(self._block.self_attn, spans, q, k, v, self._causal), *gate)[0]
-
-    def _project(self, x: mx.array) -> list[mx.array]:
-        attention, normed, gate = self._block.self_attn, self._block.input_layernorm(x), []
-        q, k, v = (
-            attention[name](normed).reshape(len(x), -1, attention.head_dim)
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
-        if self._gated:  # each head's query is followed by its output gate
-            q, *gate = mx.split(q.reshape(len(x), -1, 2 * attention.head_dim), 2, axis=-1)
-        if "q_norm" in attention:
-            q, k = attention.q_norm(q), attention.k_norm(k)
-        return [q, k, v, *gate]
-
-    def _finish(self, x: mx.array, mixed: mx.array, gate: mx.array | None = None) -> list[mx.array]:
-        block = self._block
-        if gate is not None:
-            mixed = mixed * mx.sigmoid(gate.reshape(len(x), -1))
-        x = x + block.self_attn.o_proj(mixed)
-        return [x + block.mlp(block.post_attention_layernorm(x))]
+    def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
+        heads, carried = self.project(x)
+        attended = [
+            rows_first(self.attend(span.cache, *self.rotate(own, span.position)))
+            for span, *own in by_sequence(spans, *heads)
+        ]
+        return self.finish(x, concatenate(attended), *carried, *side_inputs)
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans)  # MLX is lazy, so the unused output is never computed
 
+    def project(self, x: mx.array) -> Projected:
+        attention, head_dim = self._attention, self._attention.head_dim
+        q, k, v = self._projections(self._block.input_layernorm(x))
+        k, v = (mx.unflatten(y, -1, (-1, head_dim)) for y in (k, v))
+        if self._has_output_gate:  # each head's query is followed by its gate
+            q, *gate = mx.split(mx.unflatten(q, -1, (-1, 2 * head_dim)), 2, axis=-1)
+        else:
+            q, gate = mx.unflatten(q, -1, (-1, head_dim)), []
+        if "q_norm" in attention:
+            q, k = attention.q_norm(q), attention.k_norm(k)
+        return Projected([q, k, v], gate)
+
+    def rotate(self, heads: Sequence[mx.array], position: int | mx.array) -> list[mx.array]:
+        """Apply RoPE to one sequence's queries and keys, and put the heads' axis first."""
+        rotated = [self._rope(heads_first(x), offset=position) for x in heads[:2]]
+        return rotated + [heads_first(values) for values in heads[2:]]
+
+    def attend(self, cache: KVCache, queries: mx.array, *keys_and_values: mx.array) -> mx.array:
+        """Cache one sequence's new entries, and attend: [1, heads, rows, head_dim] in and out."""
+        if keys_and_values:
+            cache.append(*keys_and_values)
+        return cache.attend(queries, self._scale, self._causal)
+
+    def finish(self, x: mx.array, attended: mx.array, *others: mx.array) -> mx.array:
+        """The output projection and the MLP. `others` are what `project` carried over, then the
+        pass's side inputs."""
+        block = self._block
+        if self._has_output_gate:
+            attended = attended * mx.sigmoid(others[0])
+        x = x + self._attention.o_proj(attended.flatten(1))
+        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
+
 
 def attention_layer(
-    block: Any, backend: Backend, kv_bits: int | None = None, gated: bool = False
+    block: Any,
+    kernels: KernelRegistry,
+    kv_bits: int | None = None,
+    has_output_gate: bool = False,
+    activation: Activation = swiglu,
 ) -> Layer:
-    """The fastest form of a block. Fused layers keep their cache unquantized."""
-    return (None if kv_bits else backend.fuse(block)) or AttentionLayer(block, kv_bits, gated)
+    """The fastest form of one of mlx-lm's blocks. A fused layer cannot quantize its KV cache."""
+    attention = block.self_attn
+    weights = DecoderWeights(
+        [*(attention.get(f"{name}_proj") for name in "qkvo"), *map(block.mlp.get, MATRICES)],
+        [
+            block.input_layernorm,
+            block.post_attention_layernorm,
+            attention.get("q_norm"),
+            attention.get("k_norm"),
+        ],
+        attention.rope,
+        attention.head_dim,
+    )
+    if not kv_bits and (fused := kernels.fuse_layer(weights)):
+        return fused
+    replace_mlps(block, activation)
+    return AttentionLayer(block, kv_bits, has_output_gate, join=True)

@@ -1,122 +1,149 @@
-"""Qwen's gated-delta layer, with a rollback that replays the recurrence and no weights."""
+"""Qwen's gated delta layer. Its rollback replays the recurrence, and reads no weights again."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mtplx.kernels import Backend, recurrence
-from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, Span
-from mtplx.kernels.recurrence import DeltaInputs, RecurrentState
+from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, Span, concatenate
+from mtplx.kernels.recurrence import DeltaRule, RecurrentState
+from mtplx.kernels.registry import KernelRegistry
 from mtplx.models.layers.attention import by_sequence
+from mtplx.models.layers.mlp import replace_mlps
+from mtplx.models.layers.projections import Projections
 
 
 class DeltaCache:
-    """A state for each drafted row would be too large, so rows are recorded and replayed.
+    """A recurrent state, and the inputs of the rows that the state does not include yet.
 
-    Replay waits for the next pass, where a backend may do both in one launch.
+    A state for each draft token would be too large. So a verify pass leaves the state as it was
+    before the pass, and the next pass replays the rows that were accepted, in the same launch.
     """
 
-    def __init__(self, net: Any, backend: Backend) -> None:
-        self._net, self._backend = net, backend
-        self._memory: RecurrentState | None = None
-        self._pending_replay: tuple[DeltaInputs, int] | None = (
-            None  # rows, and how many the memory still lacks
-        )
-        self._recorded: list[DeltaInputs] | None = None  # since `begin`
-        self._ahead: RecurrentState | None = (
-            None  # after all of those, where that has been worked out
-        )
+    def __init__(self, rule: DeltaRule, kernels: KernelRegistry) -> None:
+        self._rule, self._kernels = rule, kernels
+        self._state: RecurrentState | None = None
+        self._pending_replay: mx.array | None = None  # of which the first `pending_rows` count
+        self.pending_rows = 0
+        # While rows may be rolled back: those three fields at `begin` and after each pass since.
+        self._history: list[tuple[RecurrentState | None, mx.array | None, int]] | None = None
 
-    def advance(self, rows: DeltaInputs) -> mx.array:
-        net, recorded = self._net, self._recorded
-        memory = self._memory = self._memory or recurrence.blank(net, rows.mixed.dtype)
-        if not recorded and self._backend.replays(net, len(rows.mixed)):
-            old, kept = self._pending_replay or (rows, 0)
-            out, self._memory = self._backend.replay(net, memory, old, kept, rows, recorded is None)
-            self._pending_replay = None
-        elif recorded is None:
-            out, self._memory = recurrence.advance(net, self._settled(), rows)
-        else:
-            if recorded and not self._ahead:
-                _, self._ahead = recurrence.advance(net, memory, recorded[0])
-            out, self._ahead = recurrence.advance(net, self._ahead or self._settled(), rows)
-        if recorded is not None:
-            recorded.append(rows)
-        return out
+    def advances(self, rows: int) -> bool:
+        """Whether a pass may move the state past its rows. A single row can be undone whole."""
+        return self._history is None or rows == 1
 
-    def _settled(self) -> RecurrentState:
-        assert self._memory
-        if self._pending_replay:
-            (rows, kept), recorded = self._pending_replay, self._recorded
-            self._pending_replay = self._recorded = (
-                None  # so that these rows are settled, not recorded
-            )
-            self.advance(rows.first(kept))
-            self._recorded = recorded
-        return self._memory
+    def read(self, dtype: mx.Dtype) -> tuple[RecurrentState, mx.array | None]:
+        """The state, and the rows to replay on it."""
+        replay = self._pending_replay
+        if replay is not None and self.pending_rows < len(replay):
+            replay = replay[: self.pending_rows]
+        return self._state or self._rule.empty_state(dtype), replay
+
+    def write(self, state: RecurrentState, pending: mx.array | None) -> None:
+        """Store a pass's state, with the pass's inputs if the state did not advance past them."""
+        self._state, self._pending_replay = state, pending
+        self.pending_rows = 0 if pending is None else len(pending)
+        if self._history is not None:
+            self._history.append((state, pending, self.pending_rows))
 
     def begin(self) -> None:
-        self._recorded = []
+        self._history = [(self._state, self._pending_replay, self.pending_rows)]
 
     def commit(self, kept: int) -> None:
-        assert self._recorded is not None
-        if kept:
-            rows = DeltaInputs(
-                *(mx.concatenate(list(parts)) for parts in zip(*self._recorded, strict=True))
-            )
-            if self._ahead and kept == len(rows.mixed):
-                self._memory = self._ahead
-            else:
-                self._pending_replay = rows, kept
-        self._recorded = self._ahead = None
+        assert self._history is not None
+        last, *passes = self._history
+        for state, pending, rows in passes:
+            if kept <= 0:
+                break
+            last = state, pending, min(kept, rows)
+            kept -= 1 if pending is None else rows
+        self._state, self._pending_replay, self.pending_rows = last
+        self._history = None
 
     def arrays(self) -> list[mx.array]:
-        return list(self._settled()) if self._memory else []
+        pending = [] if self._pending_replay is None else [self._pending_replay]
+        return [*(self._state or ()), *pending]
 
     def footprint(self) -> Footprint:
         """A verify pass holds the state before it as well as after."""
-        return Footprint(fixed=2 * sum(array.nbytes for array in self.arrays()))
+        return Footprint(fixed=2 * sum(array.nbytes for array in self._state or ()))
 
     def snapshot(self, start: int) -> Snapshot:
-        return Snapshot({}, self._settled()._asdict())
+        assert self._state
+        state, replay = self.read(self._state.tail.dtype)
+        if replay is not None:
+            _, state = self._kernels.delta_rule(self._rule, state, None, replay, True)
+            self.write(state, None)
+        return Snapshot({}, state._asdict())
 
     def restore(self, runs: Sequence[Run], state: Arrays) -> None:
-        self._memory = RecurrentState(**state)
+        self._state = RecurrentState(**state)
 
 
 class DeltaLayer:
-    def __init__(self, block: Any, backend: Backend) -> None:
-        self._block, self._net, self._backend = block, block.linear_attn, backend
+    def __init__(self, block: Any, kernels: KernelRegistry) -> None:
+        self._block, self._net, self._kernels = block, block.linear_attn, kernels
+        net = self._net
+        self._rule = DeltaRule(
+            net.num_k_heads,
+            net.head_k_dim,
+            net.num_v_heads,
+            net.head_v_dim,
+            net.conv1d.weight,
+            net.A_log,
+            net.dt_bias,
+        )
+        self._is_interleaved = "in_proj_qkvz" in net
+        names = ("qkvz", "ba") if self._is_interleaved else ("qkv", "z", "a", "b")
+        self._projections = Projections(net, [f"in_proj_{name}" for name in names])
+        replace_mlps(block, kernels.swiglu)
 
     def new_cache(self) -> DeltaCache:
-        return DeltaCache(self._net, self._backend)
+        return DeltaCache(self._rule, self._kernels)
 
-    def _project(self, x: mx.array) -> tuple[mx.array, ...]:
-        """The convolution's input, the output gate, and the decay and write strengths."""
-        net = self._net
-        if "in_proj_qkv" in net:
-            return net.in_proj_qkv(x), net.in_proj_z(x), net.in_proj_a(x), net.in_proj_b(x)
-        # Qwen3-Next interleaves the same projections by key head.
-        *qkv, z, b, a = net.fix_query_key_value_ordering(
-            net.in_proj_qkvz(x[None]), net.in_proj_ba(x[None])
-        )
-        return mx.concatenate([part.reshape(len(x), -1) for part in qkv], axis=-1), z, a[0], b[0]
-
-    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
-        block, net = self._block, self._net
-        mixed, gate, a, b = self._project(block.input_layernorm(x))
-        out = mx.concatenate(
-            [
-                cache.advance(DeltaInputs(*parts))
-                for cache, *parts in by_sequence(spans, mixed, a, b)
-            ]
-        )
-        out = net.out_proj(net.norm(out, gate.reshape(out.shape)).reshape(len(x), -1))
-        if (group := getattr(net, "sharding_group", None)) is not None:
-            out = mx.distributed.all_sum(out, group=group)
-        x = x + out
-        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
+    def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
+        inputs, gate = self._project(x)
+        outputs = []
+        for (cache, rows, _), own in by_sequence(spans, inputs):
+            advance = cache.advances(rows)
+            state, replay = cache.read(x.dtype)
+            output, state = self._kernels.delta_rule(self._rule, state, replay, own, advance)
+            cache.write(state, None if advance else own)
+            outputs.append(output)
+        return self._finish(x, concatenate(outputs), gate)
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans)
+
+    def run(
+        self, x: mx.array, state: RecurrentState, replay: mx.array | None, advance: bool
+    ) -> tuple[mx.array, RecurrentState, mx.array]:
+        """One sequence's pass as a pure function: the output, the state, and the rule's inputs."""
+        inputs, gate = self._project(x)
+        output, state = self._kernels.delta_rule(self._rule, state, replay, inputs, advance)
+        return self._finish(x, output, gate), state, inputs
+
+    def _project(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        """The delta rule's inputs (see kernels/recurrence.py), and the output gate."""
+        rule, normed = self._rule, self._block.input_layernorm(x)
+        if self._is_interleaved:  # Qwen3-Next orders the same projections by key head
+            *qkv, gate, b, a = self._net.fix_query_key_value_ordering(
+                *self._projections(normed[None])
+            )
+            parts = [part.reshape(len(x), -1) for part in (*qkv, a, b)]
+            return mx.concatenate(parts, axis=-1), gate
+        if self._projections.is_one_matmul:
+            inputs = self._projections.unsplit(normed)
+            return inputs, inputs[:, rule.channels : -2 * rule.value_heads]
+        qkv_joined, gate, a, b = self._projections(normed)
+        return mx.concatenate([qkv_joined, a, b], axis=-1), gate
+
+    def _finish(self, x: mx.array, output: mx.array, gate: mx.array) -> mx.array:
+        block, net = self._block, self._net
+        gate = gate.reshape(output.shape)
+        output = self._kernels.gated_norm(output, gate, net.norm.weight, net.norm.eps)
+        output = net.out_proj(output.flatten(1))
+        if (group := getattr(net, "sharding_group", None)) is not None:
+            output = mx.distributed.all_sum(output, group=group)
+        x = x + output
+        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))

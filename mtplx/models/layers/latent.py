@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mtplx.kernels.interface import Span
 from mtplx.models.layers.attention import by_sequence, heads_first
-from mtplx.models.layers.caches import KeyValueCache
+from mtplx.models.layers.kv_cache import KVCache
 
 MAX_SCORES = 2**26  # at once, over rows, heads and positions
 EXPANDED_FROM = 256  # rows, where it pays to expand the whole cache into keys and values
@@ -21,10 +21,10 @@ class LatentLayer:
         self._block, self._attention, self._previous = block, block.self_attn, previous
         self.selections: list[mx.array | None] = []  # in the last pass, for each sequence
 
-    def new_cache(self) -> KeyValueCache:
-        return KeyValueCache()
+    def new_cache(self) -> KVCache:
+        return KVCache()
 
-    def __call__(self, x: mx.array, spans: Sequence[Span]) -> mx.array:
+    def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
         block, attention, indexer = self._block, self._attention, self._attention.get("indexer")
         normed = block.input_layernorm(x)
         if "q_proj" in attention:
@@ -52,14 +52,14 @@ class LatentLayer:
     def _mix(
         self,
         chosen: mx.array | None,
-        cache: KeyValueCache,
+        span: Span,
         queries: mx.array,
         latent: mx.array,
         key: mx.array,
         *index: mx.array,
     ) -> tuple[mx.array, mx.array | None]:
         """One sequence's [rows, heads, value_dim], and the positions that each row chose."""
-        attention, start = self._attention, cache.offset
+        attention, cache, start = self._attention, span.cache, span.position
         plain, rotary = mx.split(heads_first(queries), [attention.qk_nope_head_dim], axis=-1)
         rotary, key = (attention.rope(x, offset=start) for x in (rotary, key[None, None]))
         entries = [mx.concatenate([latent[None, None], key], axis=-1)]
@@ -68,7 +68,7 @@ class LatentLayer:
         cache.append(*entries)
         held, *index_keys = (part[0, 0] for part in cache.entries())
         if index:
-            chosen = _choose(attention.indexer, index[0], index[2], index_keys[0])
+            chosen = _choose(attention.indexer, index[0], index[2], index_keys[0], start)
         if chosen is None and len(latent) >= EXPANDED_FROM:
             mixed = self._expanded(mx.concatenate([plain, rotary], axis=-1), held)
         else:
@@ -113,12 +113,14 @@ def _parts(rows: int, length: int, scores_each: int) -> Iterator[tuple[slice, mx
         yield slice(start, stop), mx.arange(length - rows + start, length - rows + stop)[:, None]
 
 
-def _choose(indexer: Any, queries: mx.array, weights: mx.array, keys: mx.array) -> mx.array | None:
+def _choose(
+    indexer: Any, queries: mx.array, weights: mx.array, keys: mx.array, position: int
+) -> mx.array | None:
     """[rows, index_topk] positions, or None for all. An early row's may lie in its future."""
     (rows, heads, _), length, chosen = queries.shape, len(keys), []
     if length <= indexer.index_topk:
         return None
-    queries = indexer.rope(heads_first(queries), offset=length - rows)[0].swapaxes(0, 1)
+    queries = indexer.rope(heads_first(queries), offset=position)[0].swapaxes(0, 1)
     queries, weights, keys = (x.astype(mx.float32) for x in (queries, weights, keys))
     for part, positions in _parts(rows, length, heads * length):
         scores = (weights[part, None] @ mx.maximum(queries[part] @ keys.T, 0))[:, 0]

@@ -9,20 +9,21 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.qwen3_next import Qwen3NextMLP
 
+from mtplx.forge.operations import TrainingOps
+from mtplx.kernels.cpu.modules import PackedMatrix
 from mtplx.kernels.modules import Replaced, replace_modules
-from mtplx.kernels.training import Training
 
 Function = Callable[..., mx.array]
 
 
 def _differentiable(forward: Function, backward: Callable[..., Any]) -> Function:
-    """`backward` takes the inputs, the slope at the output, and the output."""
+    """`backward` takes the inputs, the gradient at the output, and the output."""
     function: Any = mx.custom_function(forward)
     function.vjp(backward)
     return function  # type: ignore[no-any-return]
 
 
-class CpuTraining(Training):
+class CpuTrainingOps(TrainingOps):
     def __init__(self, library: ModuleType) -> None:
         self._library = library
         flips = itertools.product((False, True), repeat=2)
@@ -72,6 +73,12 @@ class CpuTraining(Training):
 
     def softmax(self, x: mx.array) -> mx.array:
         return self._softmax(x)
+
+    def output_rows(self, output: Any, ids: mx.array) -> mx.array:
+        if not isinstance(output, PackedMatrix):
+            return super().output_rows(output, ids)
+        rows: mx.array = output.matrix.lookup(ids)
+        return rows
 
     def adapt(self, module: Any) -> None:
         replace_modules(module, self._faster)

@@ -1,0 +1,75 @@
+"""How much one sequence may draft in one round, and which draft tokens are worth verifying.
+
+A draft token is worth a row of the verify pass when its chance of being accepted, times the time
+that a token takes at present, exceeds the time of the row. So prices are given in tokens.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from mtplx.engine.drafting.acceptance import AcceptanceEstimator
+
+
+class DraftBudget(NamedTuple):
+    depth: int = 0  # the most tokens from the head
+    lookup_depth: int = 0  # the most tokens from the context or a grammar
+    n_min: int = 0
+    p_min: float = 0.0
+    row_prices: Sequence[float] = ()  # of verifying each draft token in turn
+    step_price: float = 0.0  # of a step of the head
+    head_gain: float = 0.0  # the tokens that the head usually nets; a lookup must promise more
+    estimator: AcceptanceEstimator | None = None  # set if confidences decide the depth
+
+    @property
+    def reads_confidences(self) -> bool:
+        """Whether the host must wait for the head's confidences before the verify pass."""
+        return self.p_min > 0 or self.estimator is not None
+
+    def at_most(self, tokens: int) -> "DraftBudget":
+        if max(self.depth, self.lookup_depth) <= tokens:
+            return self
+        return self._replace(
+            depth=min(self.depth, tokens), lookup_depth=min(self.lookup_depth, tokens)
+        )
+
+    def best_length(self, chances: Sequence[float], step_price: float = 0.0) -> tuple[int, float]:
+        """How many draft tokens to verify, and the tokens that they are expected to net.
+
+        A dear row can be worth paying for when cheap ones follow, so every length is considered.
+        """
+        survival, gain, best = 1.0, 0.0, (0, 0.0)
+        for position, chance in enumerate(chances):
+            survival *= chance
+            gain += survival - self.row_prices[position] - step_price
+            if gain >= best[1]:
+                best = position + 1, gain
+        return best
+
+    def num_to_verify(self, confidences: Sequence[float]) -> int:
+        """How many of the head's tokens to verify."""
+        confident = self.above_threshold(confidences)
+        if self.estimator:
+            return self.best_length([self.estimator.chance(c) for c in confident])[0]
+        return len(confident)
+
+    def above_threshold(self, confidences: Sequence[float]) -> Sequence[float]:
+        """Those before the first that is below p-min."""
+        below = (i for i, confidence in enumerate(confidences) if confidence < self.p_min)
+        return confidences[: next(below, len(confidences))]
+
+    def wants_another_step(self, confidences: Sequence[float]) -> bool:
+        """Whether to go on after head tokens with these confidences."""
+        drafted = len(confidences)
+        if drafted >= self.depth or self.num_to_verify(confidences) < drafted:
+            return False
+        if not self.estimator:
+            return True
+        survival = math.prod(map(self.estimator.chance, confidences))
+        # The next row may share its price with cheaper rows after it.
+        totals = accumulate(self.row_prices[drafted : self.depth])
+        price = min(total / rows for rows, total in enumerate(totals, start=1))
+        levels = self.estimator.levels()
+        gain = sum(share * max(0, survival * chance - price) for share, chance in levels)
+        return gain > self.step_price

@@ -1,0 +1,200 @@
+"""Continuous batching: the loop that drives a scheduler and an engine, on the caller's thread."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from mtplx.engine.job import Job
+from mtplx.engine.round.batch import InFlight, ScheduledBatch, StepOutput
+from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
+from mtplx.engine.sequence import Sequence
+from mtplx.stats import Piece, Result
+
+log = logging.getLogger(__name__)
+
+
+class Update(NamedTuple):
+    job: Job
+    event: Piece | Exception
+
+
+class Batcher:
+    """On an asynchronous device, a round stays in flight between calls of `step`. So detokenizing,
+    and whatever the caller does with the text, happen while the device works."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        scheduler: Scheduler | None = None,
+        on_step: Callable[[StepOutput], None] | None = None,
+    ) -> None:
+        """`on_step` sees each sequence's part of each round."""
+        self.engine, self._on_step = engine, on_step
+        self._scheduler = scheduler or Scheduler(default_chunk_tokens(engine.device))
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+        self._jobs: dict[Sequence, Job] = {}
+        self._in_flight: InFlight | None = None
+        self._suspects: list[Sequence] = []  # of a round that failed; they take turns alone
+        self._failures: list[Update] = []
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs
+
+    def add(self, job: Job) -> None:
+        self._jobs[job.sequence] = job
+        self.waiting.append(job.sequence)
+
+    def step(self) -> list[Update]:
+        """Advance by about one round. Returns the new pieces of text, and the jobs that failed."""
+        return self._guarded(self._advance)
+
+    def drain(self) -> list[Update]:
+        """Finish the round in flight, and launch no other."""
+        return self._guarded(self._finish)
+
+    def stream(self, job: Job) -> Iterator[Piece]:
+        """Run until idle, and yield one job's pieces."""
+        self.add(job)
+        try:
+            while not self.is_idle:
+                for update in self.step():
+                    if isinstance(update.event, Exception):
+                        raise update.event
+                    yield update.event
+        finally:
+            self.close()
+
+    def generate(self, job: Job) -> Result:
+        *_, last = self.stream(job)
+        assert last.result
+        return last.result
+
+    def close(self) -> None:
+        """Drop every job without caching it."""
+        for sequence in self._jobs:
+            self.engine.release(sequence)
+        self.running, self.waiting, self._jobs, self._in_flight = [], [], {}, None
+
+    def _guarded(self, action: Callable[[], None]) -> list[Update]:
+        try:
+            action()
+        except Exception as error:
+            self._recover(error)
+        updates = []
+        for sequence, job in self._jobs.items():
+            try:
+                updates += [Update(job, piece) for piece in job.output.take_pieces()]
+            except Exception as error:
+                self._fail(sequence, error)
+        failures, self._failures = self._failures, []
+        return updates + failures
+
+    def _advance(self) -> None:
+        previous = self._in_flight
+        if previous and not self.engine.can_run_ahead(previous):
+            self._finish()
+            # A first or a last token should not wait for the next launch.
+            if previous.has_prefill or any(s.finish_reason for s in self.running):
+                return
+        self._release_ended()
+        batch = self._next_batch()
+        launched = self.engine.launch(batch, self._in_flight) if batch else None
+        self._finish()
+        self._in_flight = launched
+        if not self.engine.device.is_asynchronous:
+            self._finish()
+
+    def _next_batch(self) -> ScheduledBatch:
+        """Follow the scheduler. The batch is empty if the round in flight must finish first."""
+        while True:
+            paused = [sequence for sequence in self.running if not self._may_run(sequence)]
+            plan = self._scheduler.schedule(
+                [sequence for sequence in self.running if sequence not in paused],
+                [sequence for sequence in self.waiting if self._may_run(sequence)],
+            )
+            if self._in_flight and (plan.preempted or plan.to_attach):
+                return []
+            kept_waiting = [s for s in self.waiting if s not in plan.running]
+            self.running, self.waiting = paused + plan.running, plan.preempted + kept_waiting
+            for sequence in plan.preempted:
+                self.engine.cache_prefix(sequence)
+                self.engine.release(sequence)
+            if self.engine.prefix_cache and plan.free_bytes is not None:
+                self.engine.prefix_cache.shrink(plan.free_bytes)
+            if not plan.to_attach:
+                return plan.batch
+            self._attach(plan.to_attach)
+
+    def _may_run(self, sequence: Sequence) -> bool:
+        if sequence.finish_reason or self._jobs[sequence].has_ended:
+            return False
+        return not self._suspects or sequence is self._suspects[0]
+
+    def _attach(self, sequence: Sequence) -> None:
+        started = self.engine.clock()
+        try:
+            self.engine.attach(sequence)
+        except Exception as error:
+            self._fail(sequence, error)
+            return
+        self._jobs[sequence].output.start(started, cached_tokens=sequence.num_computed)
+
+    def _finish(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if not in_flight:
+            return
+        for output in self.engine.finish(in_flight):
+            sequence = output.sequence
+            if self._on_step:
+                self._on_step(output)
+            if output.error:
+                self._fail(sequence, output.error)
+            elif output.added.tokens:
+                self._jobs[sequence].output.append(output.added)
+            elif sequence.num_computed in sequence.snapshot_positions:
+                self.engine.cache_prefix(sequence)
+        decoded = [] if in_flight.has_prefill else in_flight.sequences
+        if self._suspects and [each.sequence for each in decoded] == self._suspects[:1]:
+            del self._suspects[0]  # it has decoded a round alone
+
+    def _release_ended(self) -> None:
+        """A job is released once its last piece has been taken, and none of its rounds is in
+        flight. Even a cancelled prefill is cached, so that a retry gets further."""
+        for sequence, job in list(self._jobs.items()):
+            if not job.has_ended or self._is_in_flight(sequence):
+                continue
+            if not job.error:
+                self.engine.cache_prefix(sequence)
+            self.engine.release(sequence)
+            del self._jobs[sequence]
+            for queue in (self.running, self.waiting, self._suspects):
+                if sequence in queue:
+                    queue.remove(sequence)
+
+    def _is_in_flight(self, sequence: Sequence) -> bool:
+        launched = self._in_flight.sequences if self._in_flight else []
+        return any(each.sequence is sequence for each in launched)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        job = self._jobs[sequence]
+        if not job.output.result:
+            job.error = error
+            self._failures.append(Update(job, error))
+
+    def _recover(self, error: Exception) -> None:
+        """A failed round leaves every cache in doubt. If it had several sequences, each is rebuilt
+        from its tokens and decodes a round alone, so that only the one at fault fails."""
+        self._in_flight = None
+        suspects = [sequence for sequence in self.running if self._may_run(sequence)]
+        for sequence in self.running:
+            self.engine.release(sequence)
+        self.running, self.waiting = [], self.running + self.waiting
+        if len(suspects) > 1:
+            self._suspects = suspects
+        elif suspects:
+            self._fail(suspects[0], error)
+        else:
+            log.error("A round failed after its requests had ended", exc_info=error)

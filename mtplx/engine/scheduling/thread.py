@@ -1,0 +1,134 @@
+"""The one thread that drives the engine for a server. Other threads hand it jobs."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mtplx.engine.job import Job
+from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.kernels.interface import release_thread
+from mtplx.stats import Piece
+from mtplx.types import BusyError
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Piece | Exception], None]  # it is called on the engine's thread
+
+
+class IdleUnload(NamedTuple):
+    """What to do when no request has come for a while."""
+
+    seconds: float
+    unload: Callable[[], None]
+
+
+class EngineThread:
+    def __init__(
+        self,
+        get_engine: Callable[[], Engine],
+        scheduler: Scheduler,
+        max_waiting: int,
+        idle_unload: IdleUnload | None = None,
+    ) -> None:
+        """`get_engine` loads the model again if it has been unloaded."""
+        self._get_engine, self._scheduler, self._idle_unload = get_engine, scheduler, idle_unload
+        self._capacity = scheduler.max_running + max_waiting
+        self._batcher: Batcher | None = Batcher(get_engine(), scheduler)
+        self._changed = threading.Condition()  # it guards the fields below
+        self._submitted: list[Job] = []  # that the batcher has not been given yet
+        self._receivers: dict[Job, Deliver] = {}
+        self._is_stopping = False
+        self._fatal: Exception | None = None
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job, deliver: Deliver) -> None:
+        with self._changed:
+            if self._fatal:
+                raise self._fatal
+            if len([other for other in self._receivers if not other.has_ended]) >= self._capacity:
+                raise BusyError(
+                    f"{self._capacity} requests are running or waiting. Try again shortly."
+                )
+            self._receivers[job] = deliver
+            self._submitted.append(job)
+            self._changed.notify()
+
+    def abandon(self, error: Exception) -> None:
+        """Fail every request, now and from now on. The engine's thread may be stuck."""
+        with self._changed:
+            self._fatal = error
+            for job, deliver in self._receivers.items():
+                job.error = error
+                deliver(error)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+    def gauges(self) -> dict[str, int]:
+        batcher, memory = self._batcher, self._scheduler.memory
+        assert memory
+        running = list(batcher.running) if batcher else []
+        prefixes = batcher.engine.prefix_cache if batcher else None
+        return {
+            "requests_running": len(running),
+            "requests_waiting": len(self._submitted) + (len(batcher.waiting) if batcher else 0),
+            "model_loaded": 1 if batcher else 0,
+            "memory_budget_bytes": memory.total,
+            "sequence_bytes": sum(memory.sequence(len(each.tokens)) for each in running),
+            "prefix_cache_bytes": prefixes.used if prefixes else 0,
+            "disk_cache_bytes": prefixes.disk.used if prefixes and prefixes.disk else 0,
+        }
+
+    def _work(self) -> None:
+        while not self._is_stopping:
+            if self._submitted:
+                self._take_submitted()
+            elif self._batcher and not self._batcher.is_idle:
+                for job, event in self._batcher.step():
+                    self._deliver(job, event)
+            else:
+                self._wait_for_work()
+        if self._batcher and self._batcher.engine.prefix_cache:
+            self._batcher.engine.prefix_cache.close()
+        release_thread()
+
+    def _wait_for_work(self) -> None:
+        idle_unload = self._idle_unload if self._batcher else None
+        with self._changed:
+            self._receivers = {job: self._receivers[job] for job in self._submitted}
+            timeout = idle_unload.seconds if idle_unload else None
+            if self._changed.wait_for(lambda: self._submitted or self._is_stopping, timeout):
+                return
+        assert idle_unload
+        self._batcher = None
+        idle_unload.unload()
+        log.info("Idle for %g s: unloaded the model", idle_unload.seconds)
+
+    def _take_submitted(self) -> None:
+        error = None
+        try:
+            self._batcher = self._batcher or Batcher(self._get_engine(), self._scheduler)
+        except Exception as failure:
+            error = failure
+        with self._changed:
+            jobs, self._submitted = self._submitted, []
+            self._receivers = {job: to for job, to in self._receivers.items() if not job.has_ended}
+        for job in jobs:
+            if self._batcher:
+                self._batcher.add(job)
+            elif error:
+                job.error = error
+                self._deliver(job, error)
+
+    def _deliver(self, job: Job, event: Piece | Exception) -> None:
+        if isinstance(event, Exception):
+            log.error("A request failed", exc_info=event)
+        if deliver := self._receivers.get(job):
+            deliver(event)

@@ -1,0 +1,29 @@
+"""The heavy operations of training, on stock MLX. cpu_operations.py has faster ones for a CPU."""
+
+from typing import Any
+
+import mlx.core as mx
+
+
+class TrainingOps:
+    def matmul(
+        self, a: mx.array, b: mx.array, transposed: tuple[bool, bool] = (False, False)
+    ) -> mx.array:
+        """Both sides have the same leading axes."""
+        a, b = (x.swapaxes(-1, -2) if t else x for x, t in zip((a, b), transposed, strict=True))
+        return a @ b
+
+    def softmax(self, x: mx.array) -> mx.array:
+        return mx.softmax(x, axis=-1)
+
+    def output_rows(self, output: Any, ids: mx.array) -> mx.array:
+        """Those tokens' rows of an output layer, in float32."""
+        rows: mx.array = output.weight[ids]
+        if "scales" in output:
+            parts = [output[name][ids] for name in ("scales", "biases") if name in output]
+            layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
+            rows = mx.dequantize(rows, *parts, **layout)
+        return rows.astype(mx.float32)
+
+    def adapt(self, module: Any) -> None:
+        """Make a float32 module quick to differentiate, with the same parameters."""

@@ -1,0 +1,22 @@
+"""The model that a head learns from."""
+
+from typing import NamedTuple
+
+from mtplx.forge.cpu_operations import CpuTrainingOps
+from mtplx.forge.operations import TrainingOps
+from mtplx.kernels.cpu.registry import CpuKernels
+from mtplx.models.decoder import DecoderTarget
+from mtplx.models.loader import LoadedModel
+
+
+class Teacher(NamedTuple):
+    target: DecoderTarget
+    operations: TrainingOps  # the fastest that its platform has
+
+    @classmethod
+    def of(cls, model: LoadedModel) -> "Teacher":
+        assert isinstance(model.target, DecoderTarget)
+        kernels = model.platform.kernels
+        if isinstance(kernels, CpuKernels):
+            return cls(model.target, CpuTrainingOps(kernels.library))
+        return cls(model.target, TrainingOps())

@@ -1,0 +1,80 @@
+"""Replace a loaded model's matrices, and whole layers where possible, with the C++ kernels."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mtplx.kernels import recurrence
+from mtplx.kernels.cpu.modules import FusedLayer, FusedStack, PackedMatrix
+from mtplx.kernels.cpu.packing import pack_matrices
+from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack, copy_of
+from mtplx.kernels.modules import Replaced, replace_modules
+from mtplx.kernels.quantization import Quantization
+from mtplx.kernels.recurrence import DeltaRule, RecurrentState
+from mtplx.kernels.registry import KernelRegistry
+
+LANES = 8  # the norm kernel takes widths that this divides
+
+
+class CpuKernels(KernelRegistry):
+    def __init__(self, library: ModuleType) -> None:
+        super().__init__()
+        self.library = library
+
+    def prepare(self, module: Any, quantization: Quantization | None, revision: str = "") -> None:
+        module.set_dtype(mx.float32)
+        pack_matrices(self.library, module, quantization, revision)
+        replace_modules(module, self._with_faster_norm)
+        super().prepare(module, quantization)
+
+    def _with_faster_norm(self, stock: Any) -> Any:
+        """MLX's own norm is many small operations on a CPU."""
+        if type(stock) is not nn.RMSNorm or stock.weight.size % LANES:
+            return stock
+        norm = self.library.norm
+        return Replaced(stock, lambda module, x: norm(x, module.weight, module.eps), eps=stock.eps)
+
+    def fuse_layer(self, weights: DecoderWeights) -> Layer | None:
+        return FusedLayer(self.library, weights) if FusedLayer.covers(weights) else None
+
+    def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
+        fused = [layer for layer in layers if isinstance(layer, FusedLayer)]
+        return FusedStack(self.library, fused) if len(fused) == len(layers) else None
+
+    def slice_lm_head(self, output: Any, ids: mx.array) -> Projection:
+        if not isinstance(output, PackedMatrix):
+            return super().slice_lm_head(output, ids)
+        projection: Projection = output.matrix.gather(ids.tolist()).multiply
+        return projection
+
+    def swiglu(self, gate: mx.array, x: mx.array) -> mx.array:
+        product: mx.array = self.library.swiglu(gate, x)
+        return product
+
+    def gated_norm(self, x: mx.array, gate: mx.array, weight: mx.array, eps: float) -> mx.array:
+        if weight.size % LANES:
+            return super().gated_norm(x, gate, weight, eps)
+        return self.swiglu(gate, self.library.norm(x, weight, eps))
+
+    def delta_rule(
+        self,
+        rule: DeltaRule,
+        state: RecurrentState,
+        replay: mx.array | None,
+        inputs: mx.array,
+        advance: bool,
+    ) -> tuple[mx.array, RecurrentState]:
+        return recurrence.replay_and_run(rule, state, replay, inputs, advance, self._run_delta)
+
+    def _run_delta(
+        self, rule: DeltaRule, state: RecurrentState, inputs: mx.array
+    ) -> tuple[mx.array, RecurrentState]:
+        unconvolved, a, b = rule.split(inputs)
+        history, taps = mx.concatenate([state.tail, unconvolved]), rule.conv_weight.squeeze(-1).T
+        output, after = self.library.delta(
+            history, taps, a, b, rule.log_rate, rule.a_bias, state.state, rule.key_heads
+        )
+        return output, RecurrentState(copy_of(history[len(inputs) :]), after)

@@ -1,0 +1,140 @@
+"""Stock MLX on Metal, with our kernels wherever they pass their self-check."""
+
+import logging
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mtplx.kernels.metal import delta, head_input, matmul
+from mtplx.kernels.recurrence import DeltaRule, RecurrentState
+from mtplx.kernels.registry import Compiled, KernelRegistry
+from mtplx.kernels.validator import KernelValidator
+
+log = logging.getLogger(__name__)
+
+
+class MetalKernels(KernelRegistry):
+    """Kernels that save launches are on by default. Our matmul does the same work as MLX's in
+    another way, so it is off until it is pinned or the tuner finds it faster."""
+
+    names = ("matmul", "head_input", "delta", "sample", "compile")
+
+    def __init__(self, validator: KernelValidator | None = None) -> None:
+        super().__init__(validator)
+        self._modules: list[weakref.ref[Any]] = []  # weak, so that a model can be unloaded
+        self._stock_classes = matmul.subclasses(self._multiply)
+
+    def select(self, disabled: Collection[str] = (), matmul_rows: Collection[int] = ()) -> None:
+        self.validator.disabled = frozenset(disabled) - {"matmul"}
+        self.matmul_rows = frozenset(matmul_rows)
+        self._set_linear_classes()
+
+    def pin_matmul(self) -> None:
+        self.select(self.validator.disabled, matmul.ROW_COUNTS)
+        linears = [layer for layer in self._layers() if isinstance(layer, matmul.LINEAR_CLASSES)]
+        uncovered = {matmul.describe(layer) for layer in linears if not matmul.covers(layer)}
+        if uncovered:
+            log.warning(
+                "--spec-pin covers 4-bit and 8-bit affine layers. This model also has %s layers, "
+                "whose rounding still depends on the number of rows in a pass.",
+                " and ".join(sorted(uncovered)),
+            )
+
+    def register(self, module: Any) -> None:
+        self._modules = [ref for ref in self._modules if ref() is not None] + [weakref.ref(module)]
+        self._set_linear_classes()
+
+    def _layers(self) -> list[Any]:
+        modules = [module for ref in self._modules if (module := ref()) is not None]
+        return [layer for module in modules for layer in module.modules()]
+
+    def _set_linear_classes(self) -> None:
+        """A layer is of our subclass only while our matmul is in use, so otherwise it costs
+        nothing. The class is changed in place, because decoder layers hold on to their modules."""
+        if self.matmul_rows:
+            changes = {stock: ours for ours, stock in self._stock_classes.items()}
+        else:
+            changes = self._stock_classes
+        for layer in self._layers():
+            if type(layer) in changes and matmul.covers(layer):
+                object.__setattr__(layer, "__class__", changes[type(layer)])
+
+    def _multiply(self, x: mx.array, layer: Any) -> mx.array:
+        rows = x.size // x.shape[-1]
+        if rows not in self.matmul_rows or x.dtype != layer.scales.dtype:
+            return matmul.reference(x, layer)[0]
+        case = rows, layer.weight.shape, layer.bits, layer.group_size, x.dtype
+        flat = x.reshape(rows, -1)
+        (y,) = self.validator.run("matmul", case, matmul.kernel, matmul.reference, flat, layer)
+        return y.reshape(*x.shape[:-1], -1)
+
+    @property
+    def compiles(self) -> bool:
+        return self.validator.is_on("compile")
+
+    def compile(self, function: Callable[..., Any]) -> Compiled:
+        return _Traced(function, self)
+
+    def head_input(
+        self, tokens: mx.array, states: mx.array, embedding: Any, token_norm: Any, state_norm: Any
+    ) -> mx.array:
+        arguments = tokens, states, embedding, token_norm, state_norm
+        stock = super().head_input
+        if not (isinstance(embedding, nn.QuantizedEmbedding) and matmul.covers(embedding)):
+            return stock(*arguments)
+        case = len(tokens) == 1, len(tokens) < 8, states.shape[1], states.dtype, embedding.bits
+        return self.validator.run(
+            "head_input", case, head_input.kernel, lambda *given: [stock(*given)], *arguments
+        )[0]
+
+    def delta_rule(
+        self,
+        rule: DeltaRule,
+        state: RecurrentState,
+        replay: mx.array | None,
+        inputs: mx.array,
+        advance: bool,
+    ) -> tuple[mx.array, RecurrentState]:
+        arguments = rule, state, replay, inputs, advance
+        if len(inputs) > delta.MAX_ROWS or not delta.covers(rule):
+            return super().delta_rule(*arguments)
+        replayed = 0 if replay is None else min(len(replay), 2)
+        case = state.state.shape, inputs.dtype, len(inputs) > 1, replayed, advance
+        output, *after = self.validator.run(
+            "delta", case, delta.kernel, delta.reference, *arguments
+        )
+        return output, RecurrentState(*after)
+
+
+class _Traced(Compiled):
+    """A function under `mx.compile`.
+
+    The first call with each set of shapes is not compiled. The kernels inside check themselves
+    then, which they could not do in a trace, and shapes that come only once are never traced.
+    """
+
+    def __init__(self, function: Callable[..., Any], kernels: MetalKernels) -> None:
+        super().__init__(function)
+        self._kernels = kernels
+        self._traces: dict[Hashable, Callable[..., Any] | None] = {}
+        self._is_validated = False
+
+    def for_shapes(self, key: Hashable) -> Callable[..., Any]:
+        validator = self._kernels.validator
+        # A trace holds the kernels that were on when it was made.
+        key = key, validator.disabled, len(validator.failures), self._kernels.matmul_rows
+        if trace := self._traces.get(key):
+            return trace
+        if key not in self._traces or not self._kernels.compiles:
+            self._traces[key] = None
+            return self.function
+        function = self.function
+        # MLX keeps one cache for each function object, so each trace needs an object of its own.
+        trace = self._traces[key] = mx.compile(lambda *arrays: function(*arrays))
+        if self._is_validated:
+            return trace
+        self._is_validated = True
+        return lambda *arrays: validator.run("compile", object(), trace, function, *arrays)

@@ -1,0 +1,109 @@
+"""Which kernel serves which shape. This base registry has only stock MLX operations."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import activations
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from mtplx.kernels import recurrence
+from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack
+from mtplx.kernels.quantization import Quantization, group_size_for
+from mtplx.kernels.recurrence import DeltaRule, RecurrentState
+from mtplx.kernels.validator import KernelValidator
+
+
+class KernelRegistry:
+    names: tuple[str, ...] = ()  # the kernels that check themselves, and that the tuner compares
+
+    def __init__(self, validator: KernelValidator | None = None) -> None:
+        self.validator = validator or KernelValidator()
+        self.matmul_rows: frozenset[int] = frozenset()  # the row counts that our matmul serves
+
+    def select(self, disabled: Collection[str] = (), matmul_rows: Collection[int] = ()) -> None:
+        """Turn the named kernels off and the others on, and use our matmul for those row counts."""
+
+    def pin_matmul(self) -> None:
+        """Make each row's result independent of the row count, as far as the kernels can."""
+
+    def prepare(self, module: Any, quantization: Quantization | None, revision: str = "") -> None:
+        """Put a module's weights into the form that the kernels take, quantizing those that are
+        floats. Given a `revision` to know them by, a registry may keep that form on disk."""
+
+        def layout(path: str, child: Any) -> bool | dict[str, int]:
+            size = group_size_for(child.weight) if hasattr(child, "to_quantized") else None
+            if quantization and size:
+                return {"group_size": size, "bits": quantization.bits_for(path)}
+            return False
+
+        nn.quantize(module, class_predicate=layout)
+        has_float_experts = any(type(child) is SwitchLinear for child in module.modules())
+        if has_float_experts and mx.default_device() == mx.cpu:
+            module.set_dtype(mx.float32)  # the only type that MLX's CPU has expert matmuls for
+
+    def register(self, module: Any) -> None:
+        """Note a target model whose layers are final, so that `select` can reach them."""
+
+    def fuse_layer(self, weights: DecoderWeights) -> Layer | None:
+        """A whole attention layer as one kernel, where there is one."""
+        return None
+
+    def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
+        """All layers as one kernel, where there is one."""
+        return None
+
+    @property
+    def compiles(self) -> bool:
+        """Whether `compile` does anything at present."""
+        return False
+
+    def compile(self, function: Callable[..., Any]) -> "Compiled":
+        """For a pure function whose shapes do not grow with the context."""
+        return Compiled(function)
+
+    def slice_lm_head(self, output: Any, ids: mx.array) -> Projection:
+        """An output layer (or a tied embedding) that scores only the given tokens."""
+        parts = [output[name][ids] for name in ("weight", "scales", "biases") if name in output]
+        if "scales" not in output:
+            return lambda x: x @ parts[0].T
+        layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
+        return lambda x: mx.quantized_matmul(x, *parts, **layout)
+
+    def swiglu(self, gate: mx.array, x: mx.array) -> mx.array:
+        product: mx.array = activations.swiglu(gate, x)
+        return product
+
+    def gated_norm(self, x: mx.array, gate: mx.array, weight: mx.array, eps: float) -> mx.array:
+        """An RMS norm, times the SiLU of `gate`."""
+        product: mx.array = activations.precise_swiglu(x, gate, mx.fast.rms_norm(x, weight, eps))
+        return product
+
+    def head_input(
+        self, tokens: mx.array, states: mx.array, embedding: Any, token_norm: Any, state_norm: Any
+    ) -> mx.array:
+        """An MTP head's input: the normed embedding beside the normed hidden state."""
+        return mx.concatenate([token_norm(embedding(tokens)), state_norm(states)], axis=-1)
+
+    def delta_rule(
+        self,
+        rule: DeltaRule,
+        state: RecurrentState,
+        replay: mx.array | None,
+        inputs: mx.array,
+        advance: bool,
+    ) -> tuple[mx.array, RecurrentState]:
+        """See `recurrence.replay_and_run`."""
+        return recurrence.replay_and_run(rule, state, replay, inputs, advance)
+
+
+class Compiled:
+    """A function of arrays that a registry may compile. This one is called as it is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def for_shapes(self, key: Hashable) -> Callable[..., Any]:
+        """What to call now. `key` stands for the shapes and types of the arguments."""
+        return self.function

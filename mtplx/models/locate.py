@@ -1,0 +1,185 @@
+"""From a model's name to its files, and the defaults that they set. No weights are read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mtplx.machine import GIB, Machine
+from mtplx.models import converted
+from mtplx.models.families import family_for
+from mtplx.models.files import hub
+from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource, fingerprint
+from mtplx.models.files.packs import Pack, all_packs
+from mtplx.models.heads import dflash
+from mtplx.types import DFLASH, MAX_DEPTH, MAX_DRAFTS, MTP, SIMPLE, ModelError
+
+DEFAULT_DEPTH_MAX = 3
+DRAFTER_BITS = 8  # of a draft model or a block drafter
+WORKING_MEMORY = GIB  # beyond the weights, the least that a short conversation needs
+FALLBACK_CONTEXT = 4096
+
+
+def is_quantized(config: Config) -> bool:
+    return any(key in config for key in ("quantization", "quantization_config"))
+
+
+def memory_needed(config: Config, stored_bytes: int, bits: int | None) -> int:
+    """Weights that we quantize are taken to be stored in 16 bits."""
+    shrink = (bits + 0.5) / 16 if bits and not is_quantized(config) else 1
+    return int(stored_bytes * shrink) + WORKING_MEMORY
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model whose files are here but not yet in memory, and the defaults that they set."""
+
+    pack: Pack
+    checkpoint: Checkpoint
+    head: HeadSource | None
+    draft_model: Checkpoint | None  # --head named a whole model
+    bits: int | None
+    trust_remote_code: bool = False
+
+    @property
+    def head_kind(self) -> str | None:
+        if self.head:
+            return DFLASH if "dflash_config" in self.head.config else MTP
+        return SIMPLE if self.draft_model else None
+
+    @property
+    def depth_max(self) -> int:
+        """The pack's cap is for its MTP head; other drafters have none but their own."""
+        if self.head and self.head_kind == DFLASH:
+            return min(MAX_DRAFTS, dflash.block_size(self.head.config) - 1)
+        return MAX_DEPTH if self.draft_model else self._depth("mtp_depth_max", DEFAULT_DEPTH_MAX)
+
+    @property
+    def depth_default(self) -> int:
+        return min(self.depth_max, self._depth("mtp_depth_default", DEFAULT_DEPTH_MAX))
+
+    def _depth(self, key: str, otherwise: int) -> int:
+        stated = getattr(self.pack.file, key), self.checkpoint.runtime.get(key), otherwise
+        return next(int(depth) for depth in stated if depth is not None)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The pack's, over upstream's runtime file's, over the model's own."""
+        stated = {**self.checkpoint.generation, **(self.checkpoint.runtime.get("sampler") or {})}
+        own = {
+            k: stated[k]
+            for k in type(self.pack.file.sampling).model_fields
+            if stated.get(k) is not None
+        }
+        return own | self.pack.file.sampling.model_dump(exclude_none=True)
+
+    @property
+    def context_window(self) -> int:
+        config = self.checkpoint.text_config
+        keys = ("max_position_embeddings", "n_positions", "max_sequence_length", "seq_length")
+        return next((int(config[key]) for key in keys if config.get(key)), FALLBACK_CONTEXT)
+
+    @property
+    def quantization(self) -> str:
+        stored = self.checkpoint.config.get("quantization")
+        bits = stored.get("bits") if stored else self.bits
+        return f"{bits}-bit" if bits else "none"
+
+    @property
+    def head_revision(self) -> str:
+        if self.draft_model:
+            return self.draft_model.revision
+        return fingerprint(self.head.files) if self.head else "none"
+
+    def head_bits(self, on_gpu: bool) -> int | None:
+        """What the head or draft model is quantized to at load, if anything."""
+        is_stored_quantized = self.head and any(n.endswith(".scales") for n in self.head.names)
+        if not self.bits or is_stored_quantized:
+            return None
+        if self.head_kind != MTP:
+            return DRAFTER_BITS
+        config = self.checkpoint.config
+        return family_for(config).head_bits(config, on_gpu)
+
+    def no_head(self) -> str:
+        why = family_for(self.checkpoint.config).why_no_head(self.checkpoint)
+        return f"{self.pack.name} has no MTP head. {why}"
+
+
+def locate(
+    pack: Pack,
+    machine: Machine,
+    head: str | None = None,
+    quantize: str | None = None,
+    trust_remote_code: bool = False,
+    must_fit: bool = True,
+) -> ModelFiles:
+    """Find or download a pack's files. What cannot run here is refused before it is downloaded."""
+    quantize = quantize or pack.file.quantize
+    bits = None if quantize == "none" else int(quantize)
+    target, head = pack.trunk(machine), _head_location(head, machine) if head else pack.head
+
+    def approve(config: Config, stored_bytes: int) -> None:
+        if must_fit:
+            _check_fit(
+                pack.name, memory_needed(config, stored_bytes // machine.ranks, bits), machine
+            )
+        _check_architecture(target, config, trust_remote_code)
+
+    if pack.file.download_gb and not hub.find_local(target) and must_fit:
+        _check_fit(
+            pack.name, int(pack.file.download_gb * 1e9 / machine.ranks) + WORKING_MEMORY, machine
+        )
+    checkpoint = Checkpoint(hub.fetch(target, approve, trust_remote_code), target)
+    approve(checkpoint.config, sum(path.stat().st_size for path in checkpoint.shards()))
+    source, draft_model = None, None
+    if machine.rank:
+        pass  # only rank 0 drafts
+    elif not head:
+        source = family_for(checkpoint.config).find_head(checkpoint)
+    else:
+        source, draft_model = _separate_head(head, checkpoint)
+    return ModelFiles(pack, checkpoint, source, draft_model, bits, trust_remote_code)
+
+
+def _separate_head(name: str, target: Checkpoint) -> tuple[HeadSource | None, Checkpoint | None]:
+    """A head, or else a whole model to draft with."""
+    family = family_for(target.config)
+    converts = family.converts_heads
+    if converts and (kept := converted.find(name)):
+        return kept, None
+    other = Checkpoint(hub.fetch_head(name, target.config), name)
+    if other.is_whole_model(target):
+        return None, other
+    family.check_head_name(target.name, name)
+    source = other.as_head()
+    original = converts and other.model_type == target.model_type and not source.bits
+    return converted.convert(source) if original else source, None
+
+
+def _head_location(head: str, machine: Machine) -> str:
+    """A pack's name stands for its target, as a draft model; a pack's folder, for its head."""
+    named = next((pack for pack in all_packs() if head.lower() in pack.names), None)
+    return named.trunk(machine) if named else head
+
+
+def _check_fit(name: str, needed: int, machine: Machine) -> None:
+    if needed > machine.usable_memory:
+        raise ModelError(
+            f"{name} needs at least {needed / GIB:.1f} GiB of memory, and this machine can give a "
+            f"model {machine.usable_memory / GIB:.1f}. Choose a smaller one from `mtplx models`, "
+            "or share it between more machines (docs/clusters.md)."
+        )
+
+
+def _check_architecture(name: str, config: Config, trust_remote_code: bool) -> None:
+    if config.get("model_file"):
+        if not trust_remote_code:
+            raise ModelError(
+                f"{name} runs its own Python code. If you trust it, add --trust-remote-code."
+            )
+    elif config:
+        try:
+            family_for(config).classes(dict(config))
+        except (ValueError, KeyError) as error:
+            raise ModelError(
+                f"{name} is of the type {config.get('model_type')!r}, which mlx-lm cannot run."
+            ) from error

@@ -1,0 +1,48 @@
+"""Load models for tests, with a clock that makes every run alike, and drive their engines."""
+
+import itertools
+
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.kernels.device import Device
+from mtplx.kernels.platform import stock_platform
+from mtplx.load_config import LoadConfig
+from mtplx.model import Model
+from mtplx.settings import schema, sources
+
+
+def ticking_clock():
+    """A millisecond passes each time that it is read, so costs are learnt without real time."""
+    ticks = itertools.count()
+    return lambda: next(ticks) / 1000
+
+
+def load(folder, platform=None, **options):
+    settings = sources.parse(schema.ModelSettings, {"model": folder, **options})
+    return Model(LoadConfig(settings), platform, ticking_clock())
+
+
+def load_stock(folder, **options):
+    """As a Mac takes it: stock MLX operations, and rounds that overlap with the host."""
+    return load(folder, stock_platform(Device(is_asynchronous=True)), **options)
+
+
+def batcher_for(model, jobs=(), chunk_tokens=240, engine=None, **scheduler):
+    """A batcher that runs all of `jobs` at once, on a new engine unless it is given one."""
+    scheduler = Scheduler(chunk_tokens, **{"max_running": max(1, len(jobs)), **scheduler})
+    batcher = Batcher(engine or model.new_engine(), scheduler)
+    for job in jobs:
+        batcher.add(job)
+    return batcher
+
+
+def generate_in_chunks(model, prompt, chunk_tokens, **options):
+    job = model.new_job(prompt, model.options(**options))
+    return batcher_for(model, chunk_tokens=chunk_tokens).generate(job)
+
+
+def run_to_the_end(batcher):
+    updates = []
+    while not batcher.is_idle:
+        updates += batcher.step()
+    return updates
