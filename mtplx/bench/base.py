@@ -88,10 +88,23 @@ class Bench:
         return Run(samples, benchmark)
 
 
+class Chart(NamedTuple):
+    """The columns that a plot draws."""
+
+    x: str
+    y: str
+    series: str | None = None  # the column with a line for each value
+    panel: str | None = None  # the column with a panel for each value
+
+
 class Harness(NamedTuple):
     measure: Callable[[Bench], list[Row]]
     columns: tuple[str, ...]  # of the table
-    x: str  # of the plot
+    x: str  # this and the rest are the fields of its `Chart`
     y: str = "speedup"
-    series: str | None = None  # the column with a line for each value
-    panel: str | None = None  # the column with a panel for each value
+    series: str | None = None
+    panel: str | None = None
+
+    @property
+    def chart(self) -> Chart:
+        return Chart(self.x, self.y, self.series, self.panel)

@@ -1,16 +1,18 @@
 """A harness's rows as a CSV file or a plot."""
 
 import csv
+import json
 from pathlib import Path
 from typing import Any
 
-from mtplx.bench.base import Harness
+from mtplx.bench.base import Chart
 from mtplx.tuning.results import Row
 from mtplx.types import OptionError
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 AXES = {
     "tok_s": "tokens a second",
+    "estimated_tok_s": "estimated tokens a second",
     "speedup": "speed, times plain decoding",
     "depth": "draft depth (0 is plain decoding)",
     "length": "tokens in the reply",
@@ -31,6 +33,8 @@ def check_outputs(csv_path: Path | None, plot_path: Path | None) -> None:
 def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return " ".join(f"{item:.3f}" for item in value)
+    if isinstance(value, dict):
+        return json.dumps(value)
     # A spreadsheet would run such text as a formula.
     return (
         f"'{value}"
@@ -53,32 +57,32 @@ def _grouped(rows: list[Row], column: str | None) -> dict[Any, list[Row]]:
     return groups
 
 
-def write_plot(rows: list[Row], harness: Harness, title: str, path: Path) -> None:
+def write_plot(rows: list[Row], chart: Chart, title: str, path: Path) -> None:
     """Bars for named settings and lines for numeric ones, with 95% intervals."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    panels = _grouped(rows, harness.panel)
+    panels = _grouped(rows, chart.panel)
     with rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     ):
         figure = Figure(figsize=(max(7, 3 * len(panels)), 4), layout="constrained")
         all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, (name, own) in zip(all_axes, panels.items(), strict=True):
-            _draw(axes, own, harness)
+            _draw(axes, own, chart)
             axes.set_title(name)
-        all_axes[0].set_ylabel(AXES[harness.y])
+        all_axes[0].set_ylabel(AXES[chart.y])
         all_axes[0].set_ylim(bottom=0)
-        if harness.series:
-            all_axes[0].legend(title=harness.series.replace("_", "-"))
+        if chart.series:
+            all_axes[0].legend(title=chart.series.replace("_", "-"))
         figure.suptitle(title, fontsize="medium")
         figure.savefig(path, dpi=110)
 
 
-def _draw(axes: Any, rows: list[Row], harness: Harness) -> None:
-    y = harness.y
-    for label, line in _grouped(rows, harness.series).items():
-        xs, ys = [row[harness.x] for row in line], [row[y] for row in line]
+def _draw(axes: Any, rows: list[Row], chart: Chart) -> None:
+    y = chart.y
+    for label, line in _grouped(rows, chart.series).items():
+        xs, ys = [row[chart.x] for row in line], [row[y] for row in line]
         errors = [[abs(row[f"{y}_{end}"] - row[y]) for row in line] for end in ("low", "high")]
         if isinstance(xs[0], str):
             axes.bar(xs, ys, yerr=errors, capsize=3)
@@ -86,7 +90,7 @@ def _draw(axes: Any, rows: list[Row], harness: Harness) -> None:
         else:
             axes.errorbar(xs, ys, errors, marker="o", capsize=3, label=str(label))
             axes.set_xticks(xs)
-            axes.set_xlabel(AXES.get(harness.x, harness.x))
+            axes.set_xlabel(AXES.get(chart.x, chart.x))
     if y == "speedup":
         axes.axhline(1, color="grey", linewidth=0.8, linestyle="--")
     axes.grid(axis="y", alpha=0.3)

@@ -4,18 +4,26 @@ from collections import Counter
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+import tomli_w
+from click.testing import CliRunner
 from mlx_lm.models import gated_delta
 
-from mtplx.bench.dry_run import calibration, estimate
+from mtplx.bench.dry_run import calibration, estimate, harness
+from mtplx.bench.dry_run.acceptance import Acceptance
 from mtplx.bench.dry_run.chips import Chip, find_chip
 from mtplx.bench.dry_run.counts import Work
 from mtplx.bench.dry_run.estimate import Step, simulate
+from mtplx.bench.dry_run.harness import dry_run
 from mtplx.bench.dry_run.measure import count_round, time_round
 from mtplx.bench.dry_run.mlx_lm_side import mlx_lm_loop
 from mtplx.bench.dry_run.shapes import SHAPES_FILE, read_shapes
 from mtplx.bench.dry_run.stand_ins import call_kernel
 from mtplx.bench.dry_run.weights import build_head, build_model, parameters, placeholders
+from mtplx.commands.bench import bench as bench_command
+from mtplx.kernels.metal.sampler import MetalSampler
 from mtplx.models.files.packs import all_packs, find_pack
+from mtplx.models.layers.kv_cache import GROWTH, ChainedKVCache
+from mtplx.settings.schema import ModelSettings
 from mtplx.types import ConfigError, ModelError, OptionError, Sampling
 
 LLAMA = {
@@ -254,3 +262,131 @@ def test_bad_input_names_its_cause(tmp_path):
         read_shapes(find_pack(folder_with(tmp_path, {})))
     with pytest.raises(ModelError, match="cannot build"):
         build_model(read_shapes(find_pack(folder_with(tmp_path, LLAMA | {"model_type": "x"}))))
+
+
+QWEN = {
+    "model_type": "qwen3_5",
+    "quantization": {"bits": 4, "group_size": 64},
+    "text_config": {
+        **{key: value for key, value in LLAMA.items() if key != "quantization"},
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "head_dim": 64,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "mtp_num_hidden_layers": 1,
+    },
+}
+
+
+def rows_by_side(model, **settings):
+    report = dry_run(ModelSettings(model=model, **settings), find_chip("M4 Pro"), [100])
+    return {row["side"]: row for row in report.rows}
+
+
+def bench(*arguments):
+    return CliRunner().invoke(bench_command, ["--harness", "dry-run", *map(str, arguments)])
+
+
+@pytest.fixture(autouse=True)
+def small_yardstick(monkeypatch):
+    """The yardstick only scales host times, which no test asserts, and the 4B is quicker."""
+    monkeypatch.setattr(harness, "YARDSTICK_PACK", "qwen-3.5-4b")
+    monkeypatch.setattr(harness, "TIMED_RUNS", 1)
+
+
+def test_our_rounds_read_the_weights_that_they_should(tmp_path):
+    four_bits = {"bits": 4}
+    shapes = {"config": QWEN, "quantization": four_bits, "head": {"quantization": four_bits}}
+    (tmp_path / SHAPES_FILE).write_text(tomli_w.dumps(shapes))
+    (tmp_path / "pack.toml").write_text('trunk = "someone/never-downloaded"')
+    rows = rows_by_side(str(tmp_path), depth=2)
+    assert [row["rows"] for row in rows.values()] == [1, 1, 3, 3]
+    assert [row["waits"] for row in rows.values()] == [1, 1, 1, 1]
+    assert rows["ar"]["verify_bytes"] == pytest.approx(rows["mlx-lm"]["verify_bytes"], rel=0.02)
+    assert rows["ar"]["draft_bytes"] == 0
+    assert rows["mtp"]["verify_bytes"] == rows["ar"]["verify_bytes"] + 2 * four_bit_bytes(128)
+    # Each step reads the head's projection, gated attention and MLP, the output layer, and norms.
+    matrices = 2 * 128 * 128 + (256 + 64 + 64 + 128) * 128 + 3 * 128 * 256 + 512 * 128
+    assert rows["mtp"]["draft_bytes"] == pytest.approx(2 * four_bit_bytes(matrices), rel=0.02)
+    assert rows["mtp"]["tokens_per_round"] == pytest.approx(1 + 0.979 + 0.867)
+
+
+def test_a_wait_planted_in_the_engine_is_seen(tmp_path, monkeypatch):
+    sample = MetalSampler.sample
+
+    def sample_and_read(self, *arguments):
+        tokens, confidences = sample(self, *arguments)
+        tokens.tolist()
+        return tokens, confidences
+
+    monkeypatch.setattr(MetalSampler, "sample", sample_and_read)
+    rows = rows_by_side(folder_with(tmp_path, QWEN), generation_mode="mtp", depth=2)
+    assert list(rows) == ["mlx-lm", "ar", "mtp"]
+    assert rows["mtp"]["waits"] == 3
+
+
+def test_a_kv_copy_planted_in_the_engine_is_seen(tmp_path, monkeypatch):
+    def copied_bytes():
+        rows = rows_by_side(folder_with(tmp_path, QWEN), generation_mode="mtp", depth=3)
+        return rows["mtp"]["kv_copy_bytes"]
+
+    assert copied_bytes() == 0
+    monkeypatch.setattr(ChainedKVCache, "STEPS", 1)
+    # The second and third steps each copy keys and values, for 99 tokens and room to grow.
+    assert copied_bytes() == 2 * 2 * (99 + GROWTH) * 64 * 2
+
+
+def test_the_made_up_acceptance_follows_the_stated_rates():
+    acceptance = Acceptance([0.8, 0.4])
+    assert acceptance.cumulative(3) == pytest.approx([0.8, 0.4, 0.2])
+    accepted = [acceptance.accepted(3, number) for number in range(1000)]
+    assert 1 + sum(accepted) / 1000 == pytest.approx(acceptance.expected_tokens(3), abs=0.01)
+
+
+def test_the_command_prints_json(tmp_path):
+    model = folder_with(tmp_path, QWEN)
+    result = bench("--model", model, "--chip", "m4 pro", "--sizes", "50,600", "--json")
+    report = json.loads(result.stdout)
+    assert {"machine", "model", "rows"} <= report.keys()
+    assert report["estimated_for"] == "M4 Pro"
+    sides = ["mlx-lm", "ar", "mtp", "auto"]
+    assert [(r["context"], r["side"]) for r in report["rows"]] == [
+        (context, side) for context in (50, 600) for side in sides
+    ]
+    keys = {"rows", "host_ms", "exposed_host_ms", "launches", "waits", "estimated_tok_s"}
+    keys |= {"draft_bytes", "verify_bytes", "kv_bytes", "kv_copy_bytes"}
+    for row in report["rows"]:
+        assert keys <= row.keys()
+        assert sum(row["launches_by_operation"].values()) == row["launches"]
+    for short, long in zip(report["rows"][:2], report["rows"][4:6], strict=True):
+        assert long["kv_bytes"] - short["kv_bytes"] == pytest.approx(550 * 2 * 64 * 2, rel=0.01)
+
+
+def test_the_command_prints_a_table_and_writes_files(tmp_path):
+    files = "--csv", tmp_path / "rows.csv", "--plot", tmp_path / "plot.png"
+    lines = bench("--model", folder_with(tmp_path, LLAMA), *files).stdout.splitlines()
+    assert lines[0].endswith("4-bit: estimates for an M5 Max")
+    assert "estimated tok/s" in lines[2]
+    assert [line.split()[0] for line in lines[3:6]] == ["mlx-lm", "ar", "auto"]
+    assert (tmp_path / "rows.csv").read_text().startswith("side,context,rows,host_ms")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--chip", "M9"], "Unknown chip"),
+        (["--sizes", "5000"], "context of 5000 is too long"),
+        (["--head", "someone/head"], "--head does not apply"),
+        (["--depths", "1,2"], "--depths does not apply"),
+        (["--generation-mode", "mtp"], "has no MTP head"),
+        (["--harness", "peers", "--chip", "M1"], "--chip applies only"),
+    ],
+)
+def test_the_command_refuses_what_it_cannot_do(tmp_path, arguments, message):
+    error = bench("--model", folder_with(tmp_path, LLAMA), *arguments).exception
+    assert isinstance(error, OptionError)
+    assert message in str(error)

@@ -199,7 +199,9 @@ class _Counter:
     def _count_read(self, node: Node, index: int, array: _Array) -> None:
         work, buffer = self.works[self._call], array.buffer
         buffer.read_by.add(self._call)
-        if buffer.weight is not None:
+        # A matrix may also be made from the weights after they are loaded, for a draft vocabulary.
+        is_matrix = node.operation == "QuantizedMatmul" and index > 0
+        if buffer.weight is not None or (is_matrix and not buffer.is_cache):
             self._count_weight(node, index, array)
         elif node.operation == "Attention" and index in (1, 2):
             work.kv_bytes += array.nbytes * node.inputs[0].shape[2]

@@ -40,8 +40,10 @@ def parameters(module: Any) -> dict[str, mx.array]:
 
 
 def model_config(shapes: Shapes) -> dict[str, Any]:
-    # TOML has no null, and some of mlx-lm's models require this key.
-    return {"rope_scaling": None, **copy.deepcopy(shapes.config)}
+    config = copy.deepcopy(shapes.config)
+    if config["model_type"] == "glm4_moe":  # mlx-lm requires the key, and TOML has no null
+        config.setdefault("rope_scaling", None)
+    return config
 
 
 def build_model(shapes: Shapes) -> Any:
