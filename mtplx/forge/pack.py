@@ -13,7 +13,7 @@ from mtplx.files import replacing, write_atomically
 from mtplx.forge.evaluate import DEPTH, Acceptance
 from mtplx.forge.start import aux_layers
 from mtplx.forge.teacher import Teacher
-from mtplx.kernels.stock import group_size_for
+from mtplx.kernels.quantization import group_size_for
 from mtplx.model import Model
 from mtplx.models.files.checkpoint import HEAD_FORMAT
 from mtplx.models.files.packs import PACK_FORMAT
