@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mtplx.kernels.cpu.backend import thread_count
+from mtplx.kernels.cpu.device import thread_count
 
 CONTEXT = 4352
 
