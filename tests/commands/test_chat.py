@@ -1,0 +1,26 @@
+"""`mtplx chat`."""
+
+
+def test_chat_keeps_and_clears_its_history(cli, checkpoint, monkeypatch):
+    from mtplx.models.tokenizer import Tokenizer
+
+    seen, render = [], Tokenizer.render
+    monkeypatch.setattr(
+        Tokenizer, "render", lambda self, m: seen.append([t["role"] for t in m]) or render(self, m)
+    )
+    cli(
+        "chat",
+        "--model",
+        checkpoint(),
+        "--max-tokens",
+        3,
+        "--system",
+        "Be brief",
+        input="a\nb\n/clear\nc\n/exit\nd\n",
+    )
+    conversations = [roles for roles in seen if roles[0] == "system"]  # less the template's probe
+    assert conversations == [
+        ["system", "user"],
+        ["system", "user", "assistant", "user"],
+        ["system", "user"],
+    ]

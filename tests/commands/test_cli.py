@@ -1,0 +1,36 @@
+"""What all commands share: a quick start, and one clear message for a mistake."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+def test_help_waits_for_nothing_heavy():
+    script = (
+        "import sys, mtplx.cli; print({'mlx', 'numpy', 'pydantic', 'rich'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "x", "--model", "nothing"], "Unknown model 'nothing'"),
+        (["run", "x", "--head", "./absent"], "does not exist"),
+        (["run", "x", "--depth", 4], "--experimental"),
+        (["run", "x", "--top-p", 2], "--top-p must be a number from 0 to 1"),
+        (["run", "x" * 99, "--context-window", 50], "window of 50"),
+        (["run", "x", "--grammar", "absent.gbnf"], "Cannot read absent.gbnf"),
+        (["run", " "], "empty"),
+        (["tune", "--depths", "1,5"], "cap of 3"),
+        (["bench", "--harness", "depth-swep"], "Did you mean depth-sweep"),
+        (["bench", "--plot", "a.bmp"], ".png"),
+        (["serve", "--host", "0.0.0.0"], "--api-key"),
+    ],
+)
+def test_mistakes_get_one_message(cli, checkpoint, monkeypatch, arguments, cause):
+    monkeypatch.setenv("MTPLX_MODEL", str(checkpoint()))
+    result = cli(*arguments, code=1)
+    assert cause in result.stderr.splitlines()[-1]
+    assert not result.stdout
