@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import mlx.core as mx
 import pytest
 
 import mtplx
@@ -19,11 +18,9 @@ from mtplx import files
 from mtplx.engine.grammar import MAX_GRAMMAR_LENGTH, MAX_GRAMMAR_RULES, MAX_SCHEMA_LENGTH
 from mtplx.kernels.cpu import build, packing
 from mtplx.kernels.platform import select_platform
-from mtplx.models.tokenizer import Tokenizer
 from mtplx.server.guards import MAX_BODY_BYTES, MAX_MARKS
 from mtplx.settings.config_file import read_config
 from mtplx.settings.parsers import MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from tests.support import tiny
 from tests.support.scripted import eventually, server_process
 
 MTPLX = [sys.executable, "-m", "mtplx"]
@@ -126,39 +123,6 @@ def test_one_past_a_limit_is_refused(llama, over):
         llama.generate("Hi", **over)
 
 
-def test_a_foreign_safetensors_file_is_named(tmp_path, checkpoint):
-    folder = shutil.copytree(checkpoint(), tmp_path / "model")
-    mx.save_safetensors(str(folder / "model.safetensors"), {"unet.conv.weight": mx.ones((2, 2))})
-    with pytest.raises(mtplx.ModelError, match=r"does not match its config.*unet"):
-        mtplx.load(folder)
-    with pytest.raises(mtplx.ModelError, match="does not fit this model"):
-        mtplx.load(checkpoint(), head=folder / "model.safetensors")
-
-
-@pytest.mark.parametrize("file", ["../x.safetensors", "/x.safetensors"])
-def test_an_index_cannot_lead_outside_its_folder(tmp_path, checkpoint, file):
-    folder = shutil.copytree(checkpoint(), tmp_path / "model")
-    (folder / "model.safetensors").rename(tmp_path / "x.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
-    with pytest.raises(mtplx.ModelError, match="outside"):
-        mtplx.load(folder)
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ messages.__class__.__mro__[1].__subclasses__() }}",
-        "{{ messages.append(1) }}",
-        "{% for i in range(10**9) %}{% endfor %}",
-        "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}",
-        "{{ 1 // 0 }}",
-    ],
-)
-def test_chat_templates_run_in_a_sandbox(tmp_path, template):
-    with pytest.raises(mtplx.OptionError, match="template refused"):
-        Tokenizer.load(tiny.save_tokenizer(tmp_path, template), []).encode_chat("Hi")
-
-
 @linux
 def test_a_full_disk_loses_nothing(checkpoint, config, tmp_path):
     """No file may grow past 256 bytes."""
@@ -204,17 +168,6 @@ def test_two_first_runs_at_once_compile_once(tmp_path, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda _: build.load(), range(2))) == [library] * 2
     assert len(built) == 1
-
-
-def test_no_network(cli, monkeypatch):
-    import httpx2
-    import huggingface_hub
-
-    def unreachable(*arguments, **named):
-        raise httpx2.ConnectError("Network is unreachable")
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", unreachable)
-    assert "cannot be reached" in cli("pull", "nobody/nothing", code=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -263,23 +216,6 @@ def test_a_kill_while_the_config_is_written_leaves_the_old_one(config, moment):
     assert read_config(config) == before
     subprocess.run([sys.executable, "-c", script, config], check=True)
     assert 7 in [profile.depth for profile in read_config(config).profiles]
-
-
-@pytest.mark.parametrize(
-    ("typed", "offered"),
-    [
-        ("tu", "plain,tune"),
-        ("run --generation-mode m", "plain,mtp"),
-        ("serve --model smollm2-3", "plain,smollm2-360m"),
-        ("run --grammar x", "file,x"),
-        ("forge --out x", "file,x"),
-    ],
-)
-def test_shell_completion(typed, offered):
-    words = {"COMP_WORDS": f"mtplx {typed}", "COMP_CWORD": str(len(typed.split()))}
-    env = os.environ | words | {"_MTPLX_COMPLETE": "bash_complete"}
-    program = Path(sys.executable).with_name("mtplx")
-    assert subprocess.check_output([program], env=env, text=True).strip() == offered
 
 
 def test_output_has_no_escapes_when_piped_and_no_colour_under_no_color(

@@ -1,23 +1,19 @@
 """Files as people save them, and the parsers that read them, under any input."""
 
-import contextlib
 import json
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mtplx
 from mtplx.bench.logs import compare
-from mtplx.engine.output.text import StopStrings
 from mtplx.models.files.packs import find_pack
 from mtplx.settings import schema as options
 from mtplx.settings.config_file import read_config
 from mtplx.tuning.prompts import read_prompts
-from tests.support import tiny
+from tests.support.fuzzing import mangled, seeded
 
-seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
-LOG = (tiny.FIXTURES.parent / "frozen/server.log").read_text()
 LLAMA_LOG = "eval time = 200.00 ms / 10 tokens\ndraft acceptance = 0.50 ( 4 accepted / 8 generated), mean len = 2.00\n"
 
 
@@ -121,52 +117,6 @@ def test_what_is_unclear_names_the_file_the_line_and_the_cause(tmp_path, llama, 
     name, _, read, _ = KINDS[kind]
     with pytest.raises(mtplx.MtplxError, match=f"{name}.*{cause}"):
         read(write(tmp_path, name, data), llama)
-
-
-@seeded
-@given(st.lists(st.text("abc", min_size=1, max_size=4), max_size=3), st.lists(st.text("abc")))
-def test_a_reply_stops_at_the_first_stop_string_however_it_is_cut(stops, pieces):
-    def run(pieces):
-        matcher, sent = StopStrings(stops), ""
-        for piece in pieces:
-            sent += matcher.add(piece)
-            if matcher.matched:
-                return sent, matcher.matched
-        return sent + matcher.flush(), None
-
-    whole = "".join(pieces)
-    text, matched = run(pieces)
-    assert (text, matched) == run(whole) == run([whole])
-    assert whole.startswith(text + (matched or "")) and (matched or text == whole)
-    assert not any(stop in (text + matched)[:-1] if matched else stop in text for stop in stops)
-
-
-@st.composite
-def mangled(draw, text):
-    """Some stretches of a sound file replaced."""
-    junk = st.sampled_from(
-        ["", "\n", "9" * 400, "1.2.3", "0", "-1", "[", '"', "\\ud800", "{}", "null"]
-    )
-    for _ in range(draw(st.integers(1, 4))):
-        start = draw(st.integers(0, len(text)))
-        text = (
-            text[:start]
-            + draw(junk | st.text(max_size=3))
-            + text[start + draw(st.integers(0, 9)) :]
-        )
-    return text
-
-
-@seeded
-@given(mangled(LOG + LLAMA_LOG))
-@example(LOG.replace(" s) |", ".1 s) |"))
-@example(LLAMA_LOG.replace("10 tokens", "9" * 400 + " tokens").replace("2.00", "0.50"))
-def test_any_log_gives_sound_figures_or_a_message(tmp_path_factory, text):
-    path = write(tmp_path_factory.getbasetemp(), "fuzz.log", text.encode())
-    with contextlib.suppress(mtplx.MtplxError):
-        rows = compare([path])
-        json.dumps(rows, allow_nan=False)
-        assert all(row["tok_s"] >= 0 and (row["mean_draft_length"] or 0) >= 0 for row in rows)
 
 
 @seeded

@@ -18,6 +18,7 @@ from mtplx.settings.config_file import read_config
 from mtplx.settings.schema import SETTINGS
 from tests.support.logits import draft_logits
 from tests.support.models import load_stock
+from tests.support.processes import cpu_environment
 from tests.support.scripted import server_process
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -40,7 +41,8 @@ def test_flags_and_variables_stay():
 def test_a_users_program_runs_and_its_seed_gives_the_same_tokens(checkpoint):
     with server_process("--model", checkpoint(), "--disk-cache", "off") as server:
         command = [sys.executable, FROZEN / "program.py", checkpoint(), server.url]
-        assert json.loads(subprocess.check_output(command)) == EXPECTED["tokens"]
+        printed = subprocess.check_output(command, env=cpu_environment())
+    assert json.loads(printed) == EXPECTED["tokens"]
 
 
 def test_a_config_with_profiles():

@@ -21,6 +21,7 @@ from mtplx.models import loader
 from mtplx.models.files.checkpoint import Checkpoint
 from mtplx.models.inspection import LazyDevice
 from tests.support import tiny
+from tests.support.processes import cpu_environment
 from tests.support.scripted import eventually, server_process
 
 ENDLESS = {"prompt": "Go on", "stream": True, "ignore_eos": True, "speculative": {"mode": "ar"}}
@@ -40,11 +41,11 @@ def two_ranks(tmp_path, *arguments, timeout=120):
     """As mlx.launch starts them, but with each process and its exit status in our hands."""
     hosts = tmp_path / "hosts.json"
     hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(2)]))
-    env = os.environ | {"MLX_HOSTFILE": str(hosts), "MTPLX_CLUSTER_TIMEOUT": str(timeout)}
+    variables = {"MLX_HOSTFILE": str(hosts), "MTPLX_CLUSTER_TIMEOUT": str(timeout)}
     command = [sys.executable, "-m", "mtplx", "serve", *map(str, arguments)]
-    with subprocess.Popen(command, env=env | {"MLX_RANK": "1"}) as follower:
+    with subprocess.Popen(command, env=cpu_environment(MLX_RANK="1", **variables)) as follower:
         try:
-            with server_process(*arguments, env=env | {"MLX_RANK": "0"}) as leader:
+            with server_process(*arguments, MLX_RANK="0", **variables) as leader:
                 yield leader, follower
             follower.wait(30)
         finally:
@@ -57,7 +58,12 @@ def launch(*arguments):
     reading, writing = os.pipe()  # mlx.launch waits on its standard input
     with open(reading) as stdin, open(writing):
         done = subprocess.run(
-            list(map(str, command)), stdin=stdin, capture_output=True, text=True, timeout=200
+            list(map(str, command)),
+            stdin=stdin,
+            env=cpu_environment(),
+            capture_output=True,
+            text=True,
+            timeout=200,
         )
     return done.stdout, done.stderr
 

@@ -9,6 +9,7 @@ import pytest
 
 from mtplx.bench.harnesses import HARNESSES
 from tests.support import tiny
+from tests.support.processes import cpu_environment
 
 
 @pytest.mark.parametrize("harness", HARNESSES)
@@ -56,6 +57,6 @@ def test_each_harness_gives_a_table_a_csv_and_a_plot(cli, checkpoint, tmp_path, 
 def test_the_repro_script_is_the_depth_sweep(checkpoint):
     script = tiny.FIXTURES.parents[1] / "benchmarks" / "repro_a3b_depth_default.py"
     command = [sys.executable, script, "--model", checkpoint(), "--max-tokens", "8", "--json"]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    report = json.loads(subprocess.check_output(command, env=cpu_environment()))
     assert [row["depth"] for row in report["rows"]] == [0, 1, 2, 3]
     assert report["machine"]["chip"]

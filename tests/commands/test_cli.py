@@ -1,7 +1,9 @@
 """What all commands share: a quick start, and one clear message for a mistake."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +36,20 @@ def test_mistakes_get_one_message(cli, checkpoint, monkeypatch, arguments, cause
     result = cli(*arguments, code=1)
     assert cause in result.stderr.splitlines()[-1]
     assert not result.stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("tu", "plain,tune"),
+        ("run --generation-mode m", "plain,mtp"),
+        ("serve --model smollm2-3", "plain,smollm2-360m"),
+        ("run --grammar x", "file,x"),
+        ("forge --out x", "file,x"),
+    ],
+)
+def test_shell_completion(typed, offered):
+    words = {"COMP_WORDS": f"mtplx {typed}", "COMP_CWORD": str(len(typed.split()))}
+    env = os.environ | words | {"_MTPLX_COMPLETE": "bash_complete"}
+    program = Path(sys.executable).with_name("mtplx")
+    assert subprocess.check_output([program], env=env, text=True).strip() == offered

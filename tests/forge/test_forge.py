@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -173,6 +174,7 @@ def test_unrolling_gives_the_states_of_a_real_chain(forged):
     assert mx.abs(mx.stack(unrolled) - mx.concatenate(chain)).max() < 1e-3
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
 def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
     examples = list(stored_in(forged[0] / "unfinished"))[:3]
     batch = make_batch([e.read() for e in examples], llama.loaded.target.embed)

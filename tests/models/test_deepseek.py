@@ -17,7 +17,6 @@ from mtplx.models.inspection import LazyDevice
 from mtplx.models.layers import latent
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.models.weights import quantize
-from tests.models.test_hub import hub  # noqa: F401
 from tests.support import tiny
 from tests.support.logits import PROMPT, draft_error, draft_logits, target_pass
 from tests.support.models import load_stock
@@ -113,7 +112,7 @@ def conversion_and_original(folder, family):
 
 @pytest.mark.parametrize("family", ["glm4_moe", "glm_moe_dsa"])
 def test_only_the_heads_shards_are_downloaded_and_it_is_converted_once(
-    hub,  # noqa: F811
+    hub,
     tmp_path,
     monkeypatch,
     caplog,

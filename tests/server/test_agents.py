@@ -1,5 +1,6 @@
-"""Agents' conversations through the real Qwen templates, on a tiny hybrid model.
+"""Agents' conversations on a tiny hybrid model.
 
+They run on our own template in Qwen's notation, and also on Qwen's where ../shared has them.
 The Codex and OpenCode requests have the shapes that Codex 0.177 and OpenCode 1.19 sent to this
 server. The Claude Code ones follow Anthropic's documentation.
 """
@@ -23,12 +24,17 @@ from tests.support.scripted import scripted_new_job
 
 PARAMETERS = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
 IMAGE = "data:image/png;base64,AAAA"
+TEMPLATES = {
+    "ours": tiny.QWEN_STYLE_TEMPLATE,
+    "Qwen3.6": tiny.SHARED / "templates/Qwen3.6.jinja",
+    "Qwen3.8": tiny.SHARED / "templates/Qwen3.8.jinja",
+}
 
 
-@pytest.fixture(scope="module", params=["Qwen3.6", "Qwen3.8"])
+@pytest.fixture(scope="module", params=TEMPLATES)
 def qwen(request, tmp_path_factory):
-    template = tiny.SHARED / "templates" / f"{request.param}.jinja"
-    if not template.exists():
+    template = TEMPLATES[request.param]
+    if request.param != "ours" and not template.exists():
         pytest.skip("the real templates are absent")
     return mtplx.load(
         tiny.write(tmp_path_factory.mktemp("qwen"), "qwen3_5", template=template.read_text())

@@ -16,6 +16,7 @@ import mlx.core as mx
 from mtplx.engine.job import InputProcessor
 from mtplx.engine.sequence import Sequence
 from tests.support import tiny
+from tests.support.processes import cpu_environment
 
 
 def say(text):
@@ -62,8 +63,11 @@ def scripted_new_job(choose=reply_asked_for, new_job=InputProcessor.new_job):
 
 
 @contextlib.contextmanager
-def server_process(*arguments, env=None):
-    """Yields the process, with its `url` and the lines of its `log`."""
+def server_process(*arguments, **variables):
+    """Run a server on the CPU, with `variables` added to its environment.
+
+    Yields the process, with its `url` and the lines of its `log`.
+    """
     command = [
         sys.executable,
         "-m",
@@ -74,7 +78,11 @@ def server_process(*arguments, env=None):
         *map(str, arguments),
     ]
     process = subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, cwd=tiny.FIXTURES.parents[1], env=env
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=tiny.FIXTURES.parents[1],
+        env=cpu_environment(**variables),
     )
     process.log = []
     try:

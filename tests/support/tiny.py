@@ -21,7 +21,9 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-# Qwen's notation for thinking and tools, for tests that cannot count on the real templates.
+# A full template in Qwen's notation, with tools, reasoning and reasoning effort.
+QWEN_STYLE_TEMPLATE = Path(__file__).with_name("qwen_style.jinja")
+# A short one that only marks reasoning and tool calls as Qwen does.
 AGENT_TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"

@@ -1,0 +1,50 @@
+"""The built-in model packs, and pack folders that users write."""
+
+import pytest
+
+import mtplx
+from mtplx.machine import GIB, Machine
+from mtplx.models.files.packs import all_packs, default_pack, find_pack
+from tests.support.machines import mac
+
+
+@pytest.mark.parametrize(
+    ("machine", "pack"),
+    [
+        (mac("Apple M4 Max", 64), "qwen-3.8-27b"),
+        (mac("Apple M3 Pro", 36), "qwen-3.8-27b"),
+        (mac("Apple M1 Max", 32), "qwen-3.8-27b-bare"),
+        (mac("Apple M4", 16), "qwen-3.5-9b"),
+        (mac("Apple M1", 8), "qwen-3.5-4b"),
+        (Machine("x86", 512 * GIB, 512 * GIB), "smollm2-360m"),
+    ],
+)
+def test_the_default_is_the_best_pack_that_fits(machine, pack):
+    assert default_pack(machine).name == pack
+
+
+def test_packs_and_their_builds():
+    pack = find_pack("Qwen-3.8B")
+    assert pack.trunk(mac("Apple M2 Max", 64)) == pack.trunk(mac("Apple M3", 64)) + "-FP16"
+    assert {pack.file.mtp_depth_max for pack in all_packs()} == {3}
+    with pytest.raises(mtplx.ModelError, match="Did you mean smollm2-135m"):
+        find_pack("smolm2-135m")
+
+
+def test_a_pack_folder_reads_as_people_save_it(tmp_path, checkpoint):
+    text = f'Trunk = "{checkpoint()}"\r\nMTP-Depth-Max = "2"\r\nquantize = 4\r\n[Sampling]\r\nTop-K = 5\r\n'
+    (tmp_path / "pack.toml").write_text(text, encoding="utf-16", newline="")
+    model = mtplx.load(tmp_path)
+    assert (model.files.depth_max, model.files.bits, model.options().sampling.top_k) == (
+        2,
+        4,
+        5,
+    )
+    for line, cause in {
+        "trunc = 1": "Did you mean trunk",
+        "format = 2": "format 2",
+        "": "trunk: Field required",
+    }.items():
+        (tmp_path / "pack.toml").write_text(line)
+        with pytest.raises(mtplx.ConfigError, match=cause):
+            mtplx.load(tmp_path)

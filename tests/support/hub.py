@@ -1,0 +1,50 @@
+"""A stand-in for the Hugging Face Hub, on loopback. The `hub` fixture starts one."""
+
+import hashlib
+import json
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        if "/gated" in path:
+            return self.reply(403, X_Error_Code="GatedRepo")
+        if "me/tiny" not in path:
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        if "/tree/" in path:
+            listing = [
+                {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
+                for n, d in files.items()
+            ]
+            return self.reply(200, listing)
+        if path.startswith("/api/"):
+            return self.reply(200, {"id": "me/tiny", "sha": COMMIT})
+        name = path.split("/", 5)[5]
+        if name in self.server.broken:
+            return self.reply(403)
+        if self.command == "GET":
+            self.server.fetched.append(name)
+        return self.reply(
+            200,
+            files[name],
+            ETag=f'"{hashlib.sha1(files[name]).hexdigest()}"',
+            X_Repo_Commit=COMMIT,
+        )
+
+    do_HEAD = do_GET
