@@ -1,4 +1,7 @@
-"""One model over several machines. Rank 0 decides everything; the others repeat its passes."""
+"""Tensor parallelism over several machines.
+
+Rank 0 runs the engine, and the other ranks repeat its forward passes.
+"""
 
 import functools
 import os
@@ -11,10 +14,11 @@ if TYPE_CHECKING:
 
 @functools.cache
 def join() -> "Communicator | None":
-    """The link to the other ranks, if `mlx.launch` started several."""
+    """Connect to the other ranks if `mlx.launch` started several. Otherwise return None."""
     hosts = os.environ.get("MLX_HOSTFILE")
-    alone = hosts and Path(hosts).is_file() and not Path(hosts).read_text().strip()
-    if alone or not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
+    has_no_hosts = hosts and Path(hosts).is_file() and not Path(hosts).read_text().strip()
+    was_launched = "MLX_RANK" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ
+    if has_no_hosts or not was_launched:
         return None
     from mtplx.cluster.communicator import Communicator
 

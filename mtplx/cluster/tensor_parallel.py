@@ -1,7 +1,9 @@
-"""Tensor parallelism. Rank 0's target tells the other ranks what it does, and they repeat it.
+"""The target model on rank 0, which broadcasts what it does, and the loop in which the other ranks
+repeat it.
 
-A message is a list of commands: the changes to caches since the last message, then perhaps a pass.
-Caches and snapshots are known by number. Drafting, sampling and the output layer stay on rank 0.
+Each message is a list of commands: the cache operations since the last message, and then usually a
+forward pass. Commands refer to caches and snapshots by id. Drafting, sampling and the output layer
+run only on rank 0.
 """
 
 import itertools
@@ -14,19 +16,21 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.cluster.communicator import BEAT, Communicator
+from mtplx.cluster.communicator import HEARTBEAT_SECONDS, Communicator
 from mtplx.kernels.interface import Arrays, Run, Snapshot, Span, to_list
 from mtplx.models.layers.model_cache import ModelCache
 from mtplx.models.target import ForwardBatch, ForwardOutput, Target
 from mtplx.types import ModelError
 
-TAG = "number"  # within a snapshot
+TAG = "number"  # the key under which each part of a snapshot holds its id
 
 
 class CommandQueue:
+    """The commands that rank 0 will send with its next message."""
+
     def __init__(self) -> None:
         self._waiting: deque[list[Any]] = deque()  # the garbage collector adds to it, on any thread
-        self._numbers = itertools.count()
+        self._ids = itertools.count()
 
     def add(self, *command: Any) -> None:
         self._waiting.append(list(command))
@@ -34,36 +38,43 @@ class CommandQueue:
     def take(self) -> list[list[Any]]:
         return [self._waiting.popleft() for _ in range(len(self._waiting))]
 
-    def number(self) -> int:
-        return next(self._numbers)
+    def new_id(self) -> int:
+        return next(self._ids)
 
-    def drop_with(self, owner: Any, number: int) -> None:
-        weakref.finalize(owner, self.add, "drop", number)
+    def drop_when_collected(self, owner: Any, object_id: int) -> None:
+        """Tell the other ranks to free an object when `owner` is garbage collected here."""
+        weakref.finalize(owner, self.add, "drop", object_id)
 
 
 class MirroredCache(ModelCache):
-    def __init__(self, own: ModelCache, commands: CommandQueue) -> None:
-        super().__init__(own.layers)
-        self._commands, self.number = commands, commands.number()
-        commands.add("new", self.number)
-        commands.drop_with(self, self.number)
+    """A cache on rank 0 whose operations are queued for the other ranks to repeat."""
+
+    def __init__(self, local: ModelCache, commands: CommandQueue) -> None:
+        super().__init__(local.layers)
+        self._commands, self.object_id = commands, commands.new_id()
+        commands.add("new", self.object_id)
+        commands.drop_when_collected(self, self.object_id)
 
     def begin(self) -> None:
         super().begin()
-        self._commands.add("begin", self.number)
+        self._commands.add("begin", self.object_id)
 
     def commit(self, kept: int) -> None:
         super().commit(kept)
-        self._commands.add("commit", self.number, kept)
+        self._commands.add("commit", self.object_id, kept)
 
     def snapshot(self, start: int) -> Snapshot:
-        """Each half carries a tag, and the other ranks keep theirs for as long as it lives."""
+        """Snapshot the cache on every rank.
+
+        The KV entries and the recurrent state are each tagged with an id. The other ranks keep
+        their copies for as long as the tag is alive here.
+        """
         snapshot = super().snapshot(start)
-        numbers = [self._commands.number() for _ in snapshot]
-        self._commands.add("snapshot", self.number, start, *numbers)
-        for half, number in zip(snapshot, numbers, strict=True):
-            half[TAG] = mx.array(number)
-            self._commands.drop_with(half[TAG], number)
+        ids = [self._commands.new_id() for _ in snapshot]
+        self._commands.add("snapshot", self.object_id, start, *ids)
+        for part, object_id in zip(snapshot, ids, strict=True):
+            part[TAG] = mx.array(object_id)
+            self._commands.drop_when_collected(part[TAG], object_id)
         return snapshot
 
     def restore(self, runs: Sequence[Run], state: Arrays) -> None:
@@ -71,71 +82,77 @@ class MirroredCache(ModelCache):
             return {name: array for name, array in arrays.items() if name != TAG}
 
         super().restore([r._replace(entries=untagged(r.entries)) for r in runs], untagged(state))
-        numbered = [[run.start, run.stop, run.entries[TAG].item()] for run in runs]
-        self._commands.add("restore", self.number, numbered, state[TAG].item() if state else None)
+        by_id = [[run.start, run.stop, run.entries[TAG].item()] for run in runs]
+        self._commands.add("restore", self.object_id, by_id, state[TAG].item() if state else None)
 
 
 class TensorParallelTarget(Target):
-    def __init__(self, share: Target, communicator: Communicator) -> None:
-        """`share` is this rank's part of the model."""
-        self._share, self._communicator, self._commands = share, communicator, CommandQueue()
+    def __init__(self, shard: Target, communicator: Communicator) -> None:
+        """`shard` is this rank's part of the model."""
+        self._shard, self._communicator, self._commands = shard, communicator, CommandQueue()
         communicator.keep_alive(self._commands.take)
 
     def new_cache(self) -> ModelCache:
-        return MirroredCache(self._share.new_cache(), self._commands)
+        return MirroredCache(self._shard.new_cache(), self._commands)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        """The layers are evaluated at once. If a rank skipped a sum that it had no use for, the
-        others would wait for it for ever."""
+        """Run a forward pass on every rank.
+
+        The layers are evaluated at once. With lazy evaluation a rank could skip an all-sum whose
+        result it does not use, and the other ranks would wait for it for ever.
+        """
         if batch.embeddings is not None:
             raise ModelError("A model that is shared between ranks takes tokens, not embeddings.")
-        spans = [[cache.number, rows, position] for cache, rows, position in batch.spans]
+        spans = [[cache.object_id, rows, position] for cache, rows, position in batch.spans]
         command = ["pass", to_list(batch.tokens), spans]
         with self._communicator.exchange():
             self._communicator.broadcast([*self._commands.take(), command])
-            output = _run_layers(self._share, batch)
+            output = _run_layers(self._shard, batch)
         return output._replace(hidden=None) if batch.hidden_layers is None else output
 
 
-def _run_layers(share: Target, batch: ForwardBatch) -> ForwardOutput:
-    output = share.forward(batch._replace(hidden_layers=batch.hidden_layers or ()))
+def _run_layers(shard: Target, batch: ForwardBatch) -> ForwardOutput:
+    output = shard.forward(batch._replace(hidden_layers=batch.hidden_layers or ()))
     assert output.hidden
     mx.eval(output.hidden.final)
     return output
 
 
-def follow(share: Target, communicator: Communicator) -> None:
-    """Until rank 0 closes the link."""
+def follow(shard: Target, communicator: Communicator) -> None:
+    """Execute rank 0's commands until it closes the connection."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # rank 0 may have replies to finish
-    held: dict[int, Any] = {}
+    objects: dict[int, Any] = {}
     while True:
         with communicator.exchange():
             if (commands := communicator.broadcast()) is None:
                 return
             for command in commands:
-                _execute(share, held, *command)
+                _execute(shard, objects, *command)
         if not commands:
-            time.sleep(BEAT)  # waiting inside MLX keeps a core busy
+            time.sleep(HEARTBEAT_SECONDS)  # waiting inside MLX keeps a core busy
 
 
-def _execute(share: Target, held: dict[int, Any], kind: str, *details: Any) -> None:
+def _execute(shard: Target, objects: dict[int, Any], kind: str, *details: Any) -> None:
+    """Run one command. `objects` holds this rank's caches and snapshots by id."""
     match kind, details:
-        case "pass", (tokens, numbered):
-            spans = [Span(held[number], rows, position) for number, rows, position in numbered]
-            _run_layers(share, ForwardBatch(mx.array(tokens, mx.int32), spans))
-        case "new", (number,):
-            held[number] = share.new_cache()
-        case "drop", (number,):
-            del held[number]
-        case "begin", (number,):
-            held[number].begin()
-        case "commit", (number, kept):
-            held[number].commit(kept)
-        case "snapshot", (number, start, entries, state):
-            held[entries], held[state] = held[number].snapshot(start)
-            mx.eval(held[entries], held[state])
-        case "restore", (number, runs, state):
-            own = [Run(start, stop, held[entries]) for start, stop, entries in runs]
-            held[number].restore(own, held.get(state, {}))
+        case "pass", (tokens, by_id):
+            spans = [
+                Span(objects[object_id], rows, position) for object_id, rows, position in by_id
+            ]
+            _run_layers(shard, ForwardBatch(mx.array(tokens, mx.int32), spans))
+        case "new", (object_id,):
+            objects[object_id] = shard.new_cache()
+        case "drop", (object_id,):
+            del objects[object_id]
+        case "begin", (object_id,):
+            objects[object_id].begin()
+        case "commit", (object_id, kept):
+            objects[object_id].commit(kept)
+        case "snapshot", (object_id, start, entries, state):
+            objects[entries], objects[state] = objects[object_id].snapshot(start)
+            mx.eval(objects[entries], objects[state])
+        case "restore", (object_id, runs, state):
+            local = [Run(start, stop, objects[entries]) for start, stop, entries in runs]
+            objects[object_id].restore(local, objects.get(state, {}))
         case _:
             raise ValueError(f"unknown command {kind}")

@@ -1,9 +1,9 @@
-"""Tool arguments, from each model's notation to JSON, sent on as they are written."""
+"""Convert tool call arguments from each model's notation to JSON, as they stream."""
 
 import json
 from typing import Any
 
-from mtplx.replies.reader import Reader, Waiting
+from mtplx.replies.reader import Parsing, Reader
 
 GEMMA_QUOTE = '<|"|>'
 MAX_NESTING = 64
@@ -20,7 +20,10 @@ def quoted(text: Any) -> str:
 
 
 def types_of(schema: Any) -> set[str]:
-    """The JSON types that a property allows; none if it does not say."""
+    """The JSON types that a property's schema allows.
+
+    The set is empty if the schema does not say.
+    """
     if not isinstance(schema, dict):
         return set()
     stated = schema.get("type", [])
@@ -29,14 +32,17 @@ def types_of(schema: Any) -> set[str]:
         for option in schema[key] if isinstance(schema.get(key), list) else ():
             types |= types_of(option)
     for value in schema["enum"] if isinstance(schema.get("enum"), list) else ():
-        types |= {name for name, kind in _JSON_TYPES.items() if isinstance(value, kind)} or {
-            "string"
-        }
-    return types | ({"object", "array"} if "$ref" in schema or "properties" in schema else set())
+        matching = {name for name, kind in _JSON_TYPES.items() if isinstance(value, kind)}
+        types |= matching or {"string"}
+    if "$ref" in schema or "properties" in schema:
+        types |= {"object", "array"}
+    return types
 
 
-def typed(text: str, types: set[str]) -> str:
-    """JSON for a bare value: of an allowed type if it reads as one, and otherwise a string."""
+def to_json(text: str, types: set[str]) -> str:
+    """Convert an unquoted value to JSON: as one of `types` if it parses as one, or else as a
+    string.
+    """
     try:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
         allowed = [
@@ -50,70 +56,88 @@ def typed(text: str, types: set[str]) -> str:
     return quoted(text)
 
 
-def string(reader: Reader, *ends: str) -> Waiting[bool]:
-    """False if the reply ended inside it. It is then left open, so that no client acts on it."""
-    reader.arguments('"')
-    ended = yield from reader.stream(lambda text: reader.arguments(quoted(text)[1:-1]), *ends)
-    reader.arguments('"' if ended else "")
+def _stream_string(reader: Reader, *ends: str) -> Parsing[bool]:
+    """Emit the text up to one of `ends` as a JSON string.
+
+    Returns False if the reply ended first. The string is then left unclosed, so that no client acts
+    on a truncated call.
+    """
+    reader.emit_arguments('"')
+    ended = yield from reader.stream_until(
+        lambda text: reader.emit_arguments(quoted(text)[1:-1]), *ends
+    )
+    reader.emit_arguments('"' if ended else "")
     return bool(ended)
 
 
-def bare_value(reader: Reader, schema: Any, *ends: str) -> Waiting[bool]:
+def stream_value(reader: Reader, schema: Any, *ends: str) -> Parsing[bool]:
+    """Emit the unquoted value before one of `ends`, typed by `schema`.
+
+    Returns False if the reply ended first.
+    """
     if (types := types_of(schema)) <= {"string"}:
-        return (yield from string(reader, *ends))
-    text, ended = yield from reader.until(*ends)
-    reader.arguments(typed(text, types) if ended else "")
+        return (yield from _stream_string(reader, *ends))
+    text, ended = yield from reader.read_until(*ends)
+    reader.emit_arguments(to_json(text, types) if ended else "")
     return bool(ended)
 
 
-def json_object(reader: Reader) -> Waiting[None]:
-    """Pass on one object that is JSON already."""
-    yield from reader.space()
-    if not (yield from reader.take("{")):
-        return reader.arguments("{}")
-    reader.arguments("{")
+def stream_json_object(reader: Reader) -> Parsing[None]:
+    """Emit one object that is already written as JSON."""
+    yield from reader.skip_space()
+    if not (yield from reader.skip("{")):
+        return reader.emit_arguments("{}")
+    reader.emit_arguments("{")
     depth, in_string = 1, False
     while depth:
         markers = ("\\\\", '\\"', '"') if in_string else ('"', "{", "}")
-        if (marker := (yield from reader.stream(reader.arguments, *markers))) is None:
+        if (marker := (yield from reader.stream_until(reader.emit_arguments, *markers))) is None:
             return
-        reader.arguments(marker)
-        in_string ^= marker == '"'
-        depth += (marker == "{") - (marker == "}")
+        reader.emit_arguments(marker)
+        if marker == '"':
+            in_string = not in_string
+        elif marker == "{":
+            depth += 1
+        elif marker == "}":
+            depth -= 1
 
 
-def gemma_members(reader: Reader, closer: str, depth: int = 0) -> Waiting[bool]:
-    """The inside of an object or a list, whose keys are bare and whose strings have odd quotes."""
+def stream_gemma_members(reader: Reader, closer: str, depth: int = 0) -> Parsing[bool]:
+    """Emit the members of an object or a list in Gemma's notation, up to `closer`.
+
+    Keys are unquoted, and strings are enclosed in GEMMA_QUOTE. Returns False if the reply ended
+    first or nests too deeply.
+    """
     separator = ""
     while depth < MAX_NESTING:
-        yield from reader.space()
-        if (yield from reader.take(closer)):
-            reader.arguments(closer)
+        yield from reader.skip_space()
+        if (yield from reader.skip(closer)):
+            reader.emit_arguments(closer)
             return True
         if closer == "}":
-            key, colon = yield from reader.until(":")
+            key, colon = yield from reader.read_until(":")
             if not colon:
                 return False
             separator += quoted(key.replace(GEMMA_QUOTE, "").strip()) + ": "
-        reader.arguments(separator)
+        reader.emit_arguments(separator)
         if not (yield from _gemma_value(reader, closer, depth)):
             return False
-        yield from reader.space()
-        yield from reader.take(",")
+        yield from reader.skip_space()
+        yield from reader.skip(",")
         separator = ", "
     return False
 
 
-def _gemma_value(reader: Reader, closer: str, depth: int) -> Waiting[bool]:
-    yield from reader.space()
-    if (yield from reader.take(GEMMA_QUOTE)):
-        return (yield from string(reader, GEMMA_QUOTE))
+def _gemma_value(reader: Reader, closer: str, depth: int) -> Parsing[bool]:
+    yield from reader.skip_space()
+    if (yield from reader.skip(GEMMA_QUOTE)):
+        return (yield from _stream_string(reader, GEMMA_QUOTE))
     for opener, inner_closer in ("{}", "[]"):
-        if (yield from reader.take(opener)):
-            reader.arguments(opener)
-            return (yield from gemma_members(reader, inner_closer, depth + 1))
-    text, end = yield from reader.until(",", closer)
+        if (yield from reader.skip(opener)):
+            reader.emit_arguments(opener)
+            return (yield from stream_gemma_members(reader, inner_closer, depth + 1))
+    text, end = yield from reader.read_until(",", closer)
     if end:
-        reader.arguments(typed(text.strip(), set(_JSON_TYPES)))
+        reader.emit_arguments(to_json(text.strip(), set(_JSON_TYPES)))
         reader.buffer = end + reader.buffer
     return bool(end)

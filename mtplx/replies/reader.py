@@ -1,4 +1,8 @@
-"""Read text as it streams, in straight-line code: a parser yields whenever it needs more."""
+"""The input of the streaming parsers.
+
+Each parser is a generator that yields whenever it needs more text, so it reads like ordinary
+sequential code.
+"""
 
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
@@ -6,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from mtplx.engine.output.text import partial_match
 
 T = TypeVar("T")
-Waiting = Generator[None, None, T]
+Parsing = Generator[None, None, T]  # yields when it needs more text, and returns a T
 
 
 class Event(NamedTuple):
@@ -15,29 +19,36 @@ class Event(NamedTuple):
 
 
 class Reader:
-    """What it returns never depends on where the text was cut."""
+    """A buffer of reply text, and the events parsed from it.
+
+    No result depends on how the text was split into chunks.
+    """
 
     def __init__(self) -> None:
         self.buffer, self.ended = "", False
         self.events: list[Event] = []
-        self.held = ""  # white space that is sent only if more of its kind follows
+        self.pending_space = ""  # trailing white space, sent only if more text follows
         self.last_kind = ""
 
     def emit(self, kind: str, text: str) -> None:
         if text:
-            self.events.append(Event(kind, self.held + text if kind != "call" else text))
-            self.held, self.last_kind = "", kind
+            self.events.append(Event(kind, self.pending_space + text if kind != "call" else text))
+            self.pending_space, self.last_kind = "", kind
 
     def emit_trimmed(self, kind: str, text: str) -> None:
-        solid = text.rstrip()
-        self.emit(kind, solid)
-        self.held += text[len(solid) :]
+        """Emit `text`, but hold back its trailing white space."""
+        trimmed = text.rstrip()
+        self.emit(kind, trimmed)
+        self.pending_space += text[len(trimmed) :]
 
-    def arguments(self, text: str) -> None:
+    def emit_arguments(self, text: str) -> None:
         self.emit("arguments", text)
 
-    def stream(self, sink: Callable[[str], object], *markers: str) -> Waiting[str | None]:
-        """Pass text on up to the first marker, and return that; None if the reply ends first."""
+    def stream_until(self, sink: Callable[[str], object], *markers: str) -> Parsing[str | None]:
+        """Pass text to `sink` up to the first of `markers`, and consume and return that marker.
+
+        Returns None if the reply ends first.
+        """
         while True:
             text = self.buffer
             found = [(text.find(m), -len(m), m) for m in markers if m in text]
@@ -53,20 +64,21 @@ class Reader:
                 return None
             yield
 
-    def until(self, *markers: str) -> Waiting[tuple[str, str | None]]:
+    def read_until(self, *markers: str) -> Parsing[tuple[str, str | None]]:
+        """Like `stream_until`, but returns the text before the marker as well as the marker."""
         parts: list[str] = []
-        marker = yield from self.stream(parts.append, *markers)
+        marker = yield from self.stream_until(parts.append, *markers)
         return "".join(parts), marker
 
-    def take(self, prefix: str) -> Waiting[bool]:
-        """Skip `prefix` if it comes next."""
+    def skip(self, prefix: str) -> Parsing[bool]:
+        """Consume `prefix` if it comes next, and return whether it did."""
         while len(self.buffer) < len(prefix) and prefix.startswith(self.buffer) and not self.ended:
             yield
         taken = self.buffer.startswith(prefix)
         self.buffer = self.buffer.removeprefix(prefix)
         return taken
 
-    def space(self) -> Waiting[str]:
+    def skip_space(self) -> Parsing[str]:
         """Skip white space, and return it."""
         skipped = ""
         while True:

@@ -1,4 +1,4 @@
-"""Anthropic's messages."""
+"""Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterable
@@ -12,9 +12,9 @@ from mtplx.server.protocol import (
     Failure,
     Json,
     ProtocolHandler,
-    frame,
     new_id,
     schema_grammar,
+    sse_event,
     validated,
 )
 from mtplx.stats import Result
@@ -29,7 +29,7 @@ EFFORTS = ((4096, "low"), (32768, "medium"))
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
 
 
-class Part(pydantic.BaseModel, extra="allow"):
+class ContentBlock(pydantic.BaseModel, extra="allow"):
     type: str
     thinking: str = ""
     id: str = ""
@@ -39,9 +39,9 @@ class Part(pydantic.BaseModel, extra="allow"):
     content: Any = None
 
 
-class Timing(pydantic.BaseModel):
+class InputMessage(pydantic.BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Part]
+    content: str | list[ContentBlock]
 
 
 class ToolEntry(pydantic.BaseModel):
@@ -50,12 +50,12 @@ class ToolEntry(pydantic.BaseModel):
     input_schema: Json | None = None  # hosted tools have none
 
 
-class Choice(pydantic.BaseModel):
+class ToolChoice(pydantic.BaseModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
 
 
-class ReasoningState(pydantic.BaseModel):
+class ThinkingConfig(pydantic.BaseModel):
     type: str
     budget_tokens: int | None = None
 
@@ -66,22 +66,26 @@ class OutputConfig(pydantic.BaseModel):
 
 
 class Body(pydantic.BaseModel):
-    messages: list[Timing] = pydantic.Field(min_length=1)
+    messages: list[InputMessage] = pydantic.Field(min_length=1)
     system: str | list[Any] | None = None
     tools: list[ToolEntry] | None = None
-    tool_choice: Choice | None = None
-    thinking: ReasoningState | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: Json | None = None
 
 
-def _messages(turn: Timing) -> Iterable[Message]:
-    if isinstance(turn.content, str):
-        yield {"role": turn.role, "content": turn.content}
+def _messages(given: InputMessage) -> Iterable[Message]:
+    """Convert one message to chat template messages.
+
+    Each tool result becomes a message of its own.
+    """
+    if isinstance(given.content, str):
+        yield {"role": given.role, "content": given.content}
         return
-    message: Message = {"role": turn.role}
+    message: Message = {"role": given.role}
     shown = []
-    for part in turn.content:
+    for part in given.content:
         if part.type == "tool_result":
             yield {
                 "role": "tool",
@@ -94,24 +98,29 @@ def _messages(turn: Timing) -> Iterable[Message]:
             message["reasoning_content"] = message.get("reasoning_content", "") + part.thinking
         elif part.type != "redacted_thinking":
             shown.append(part.model_dump())
-    if shown or turn.role == "assistant":
+    if shown or given.role == "assistant":
         yield {**message, "content": text_of(shown)}
 
 
 def _effort(body: Body) -> str | None:
-    """In this protocol a model thinks only when it is asked to."""
+    """The reasoning effort. In this protocol a model thinks only when it is asked to."""
     stated = body.output_config.effort if body.output_config else None
-    if body.thinking is None or body.thinking.type == "disabled":
-        return stated if stated and body.thinking is None else "none"
-    if stated or (budget := body.thinking.budget_tokens) is None:
+    if body.thinking is None:
+        return stated or "none"
+    if body.thinking.type == "disabled":
+        return "none"
+    budget = body.thinking.budget_tokens
+    if stated or budget is None:
         return stated
     return next((effort for below, effort in EFFORTS if budget < below), "high")
 
 
 class Messages(ProtocolHandler):
+    """/v1/messages."""
+
     def read(self, body: Json) -> None:
         request, self.id = validated(Body, body), new_id("msg_")
-        choice = request.tool_choice or Choice()
+        choice = request.tool_choice or ToolChoice()
         tools = [
             Tool(t.name, t.description or "", t.input_schema)
             for t in request.tools or ()
@@ -121,39 +130,48 @@ class Messages(ProtocolHandler):
         wanted = {"any": [tool.name for tool in tools], "tool": [choice.name]}.get(choice.type, [])
         system = [{"role": "system", "content": text_of(request.system)}] if request.system else []
         self.prompt = Conversation(
-            messages=system + [message for turn in request.messages for message in _messages(turn)],
+            messages=system
+            + [message for given in request.messages for message in _messages(given)],
             tools=tools,
             must_call=[name for name in wanted if name not in hosted],
             may_call=choice.type != "none",
             effort=_effort(request),
         )
-        self.limit_tokens(body.get("max_tokens"))
+        self.set_max_tokens(body.get("max_tokens"))
         self.overrides["stop"] = body.get("stop_sequences")
         if request.thinking and request.thinking.budget_tokens is not None:
             self.overrides["reasoning_budget"] = request.thinking.budget_tokens
-        if (
-            wanted_format := (request.output_config and request.output_config.format)
-            or request.output_format
-        ):
+        wanted_format = request.output_format
+        if request.output_config and request.output_config.format:
+            wanted_format = request.output_config.format
+        if wanted_format:
             if "schema" not in wanted_format:
                 raise OptionError("The output format needs a schema.")
             self.overrides["json_schema"] = schema_grammar(wanted_format["schema"])
 
     @staticmethod
     def _event(kind: str, **fields: Any) -> str:
-        return frame({"type": kind, **fields}, named=True)
+        return sse_event({"type": kind, **fields}, named=True)
 
     def _message(self, **fields: Any) -> Json:
         usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
         return {
-            **{"id": self.id, "type": "message", "role": "assistant", "model": self.model},
-            **{"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage, **fields},
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+            **fields,
         }
 
     @staticmethod
     def _content(block: Block, done: bool = True) -> Json:
         if block.kind == "reasoning":
-            return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE * done}
+            signature = SIGNATURE if done else ""
+            return {"type": "thinking", "thinking": block.text, "signature": signature}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         try:
@@ -199,12 +217,18 @@ class Messages(ProtocolHandler):
         yield self._event("message_delta", delta=ending, usage=message["usage"])
         yield self._event("message_stop")
 
+    def _stop_reason(self, result: Result) -> str:
+        if result.finish_reason == "length":
+            return "max_tokens"
+        if result.stop_string:
+            return "stop_sequence"
+        return "tool_use" if self.calls else "end_turn"
+
     def whole(self, result: Result) -> Json:
         stats = result.stats
-        reason = "stop_sequence" if result.stop_string else "tool_use" if self.calls else "end_turn"
         return self._message(
             content=[self._content(block) for block in self.blocks],
-            stop_reason="max_tokens" if result.finish_reason == "length" else reason,
+            stop_reason=self._stop_reason(result),
             stop_sequence=result.stop_string,
             usage={
                 "input_tokens": stats.prompt_tokens - stats.cached_tokens,
@@ -224,4 +248,4 @@ class Messages(ProtocolHandler):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def streamed_error(self, failure: Failure) -> Iterable[str]:
-        yield frame(self.error(failure), named=True)
+        yield sse_event(self.error(failure), named=True)

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: middleware, generation routes and status routes."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from mtplx.server.guards import Access, parse_body, read_body
 from mtplx.server.openai import ChatCompletions, Completions
 from mtplx.server.protocol import Failure, Json, ProtocolHandler
 from mtplx.server.responses import Responses
-from mtplx.server.service import Prepared, Reply, Service, failure_of
+from mtplx.server.service import PreparedRequest, Reply, Service, failure_of
 
 log = logging.getLogger(__name__)
 
@@ -42,42 +42,47 @@ def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None)
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-def _refuse(path: str, failure: Failure) -> Response:
+def _error_response(path: str, failure: Failure) -> Response:
+    """An error in the shape of the protocol that `path` belongs to."""
     protocol = Messages if path.startswith("/v1/messages") else Completions
-    return _json(
-        protocol.error(failure),
-        failure.status,
-        {"Retry-After": "2"} if failure.status == 429 else None,
-    )
+    headers = {"Retry-After": "2"} if failure.status == 429 else None
+    return _json(protocol.error(failure), failure.status, headers)
 
 
-class Guard:
+class CheckMiddleware:
+    """Answers a request with an error if `check` returns one for its path and headers."""
+
     def __init__(self, app: ASGIApp, check: Callable[[str, Headers], Failure | None]) -> None:
         self._app, self._check = app, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        failure = scope["type"] == "http" and self._check(scope["path"], Headers(scope=scope))
-        await (_refuse(scope["path"], failure) if failure else self._app)(scope, receive, send)
+        app = self._app
+        if scope["type"] == "http" and (
+            failure := self._check(scope["path"], Headers(scope=scope))
+        ):
+            app = _error_response(scope["path"], failure)
+        await app(scope, receive, send)
 
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    # The last added runs first. A browser's preflight has no key, so CORS answers before that.
-    app.add_middleware(Guard, check=access.check_key)
+    # The middleware that is added last runs first. A browser's preflight request has no API key,
+    # so CORS must answer it before the key is checked.
+    app.add_middleware(CheckMiddleware, check=access.check_key)
     app.add_middleware(
         CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
     )
-    app.add_middleware(Guard, check=lambda path, headers: access.check_sender(headers))
+    app.add_middleware(CheckMiddleware, check=lambda path, headers: access.check_sender(headers))
     for path, protocol in PROTOCOLS.items():
         app.post(path)(_route(service, protocol, _generate))
-    app.post("/v1/messages/count_tokens")(_route(service, Messages, _count))
-    _add_information(app, service)
+    app.post("/v1/messages/count_tokens")(_route(service, Messages, _count_tokens))
+    _add_status_routes(app, service)
 
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path[:100]}."
         message += f" POST to {', '.join(PROTOCOLS)}."
-        return _refuse(request.url.path, Failure(error.status_code, message))
+        return _error_response(request.url.path, Failure(error.status_code, message))
 
     return app
 
@@ -88,6 +93,8 @@ Action = Callable[[Service, ProtocolHandler, Request], Awaitable[Response]]
 def _route(
     service: Service, protocol: type[ProtocolHandler], action: Action
 ) -> Callable[[Request], Awaitable[Response]]:
+    """An endpoint that parses the body as `protocol`, runs `action`, and reports any error."""
+
     def read(data: bytes) -> ProtocolHandler:
         return protocol(parse_body(data), service.model.name, service.tokenizer)
 
@@ -104,37 +111,39 @@ def _route(
                 log.exception("A request failed")
         service.metrics.requests[str(failure.status)] += 1
         if failure.overflow and handler and handler.stream and handler.streams_overflow:
-            frames = [*handler.opening(), *handler.streamed_error(failure)]
-            return Response("".join(frames), media_type="text/event-stream")
-        return _refuse(request.url.path, failure)
+            sse_events = [*handler.opening(), *handler.streamed_error(failure)]
+            return Response("".join(sse_events), media_type="text/event-stream")
+        return _error_response(request.url.path, failure)
 
     return handle
 
 
 async def _generate(service: Service, handler: ProtocolHandler, request: Request) -> Response:
+    """Submit the request to the engine, and return the reply as a stream or as one JSON object."""
+
     async def disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    prepared: Prepared = await asyncio.to_thread(service.prepare, handler)
+    prepared: PreparedRequest = await asyncio.to_thread(service.prepare, handler)
     reply = Reply(service, handler, prepared, disconnect)
     if handler.stream:
         return StreamingResponse(
-            reply.frames(), media_type="text/event-stream", headers=STREAM_HEADERS
+            reply.sse_events(), media_type="text/event-stream", headers=STREAM_HEADERS
         )
-    async for _ in reply.frames():
+    async for _ in reply.sse_events():
         pass
     if reply.failure:
-        return _refuse(request.url.path, reply.failure)
+        return _error_response(request.url.path, reply.failure)
     assert prepared.job.output.result
     return _json(handler.whole(prepared.job.output.result))
 
 
-async def _count(service: Service, handler: ProtocolHandler, request: Request) -> Response:
+async def _count_tokens(service: Service, handler: ProtocolHandler, request: Request) -> Response:
     return _json({"input_tokens": await asyncio.to_thread(service.count, handler)})
 
 
-def _add_information(app: FastAPI, service: Service) -> None:
+def _add_status_routes(app: FastAPI, service: Service) -> None:
     model, metrics = service.model, service.metrics
     speculation, window = model.options().speculation, model.context_window
     health = {

@@ -1,4 +1,4 @@
-"""A conversation from any protocol, put into the form that real chat templates accept."""
+"""Render a conversation from any protocol with the model's chat template."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # Claude Code changes this line with every request, which would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE | re.IGNORECASE)
-# DeepSeek's templates join a call's arguments to text, or parse them.
+# DeepSeek's templates expect a call's arguments as JSON text, which they concatenate or parse.
 TAKES_TEXT_ARGUMENTS = re.compile(r"\['arguments'\] \+|loads\(tool_call")
 
 
@@ -27,30 +27,35 @@ class Tool(NamedTuple):
 
 @dataclass(kw_only=True)
 class Conversation:
-    """Messages have text for content, and tool calls made by `tool_call`."""
+    """A chat request in a form that is common to all protocols.
+
+    Each message's content is a string, and its tool calls are made by `tool_call`.
+    """
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
-    must_call: list[str] = field(default_factory=list)  # the reply calls one of these
+    must_call: list[str] = field(default_factory=list)  # if any, the reply must call one of these
     may_call: bool = True
     effort: str | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    variables: dict[str, Any] = field(default_factory=dict)  # chat_template_kwargs
 
 
 class Rendered(NamedTuple):
     text: str
-    forced: str  # the end of the text, where it already begins a call
+    forced: str  # the start of a forced tool call, with which `text` ends
     grammar: Grammar | None
 
 
 def text_of(content: Any) -> str:
-    """Content as a string or as parts of any of the protocols."""
+    """The text of a message's content: a string, or a list of any protocol's content parts."""
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(filter(None, map(_part, content if isinstance(content, list) else [content])))
+    return "\n".join(
+        filter(None, map(_text_of_part, content if isinstance(content, list) else [content]))
+    )
 
 
-def _part(part: Any) -> str:
+def _text_of_part(part: Any) -> str:
     if not isinstance(part, dict):
         return part if isinstance(part, str) else json.dumps(part)
     source = part["source"] if isinstance(part.get("source"), dict) else {}
@@ -67,7 +72,7 @@ def _part(part: Any) -> str:
 
 
 def tool_call(call_id: str, name: str, given: Any) -> dict[str, Any]:
-    """Templates take arguments as a mapping, though most protocols send them as JSON text."""
+    """A tool call as templates take it, with its arguments as a mapping and not as JSON text."""
     try:
         parsed = json.loads(given or "{}") if isinstance(given, str) else given or {}
     except (ValueError, RecursionError):
@@ -76,8 +81,12 @@ def tool_call(call_id: str, name: str, given: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _arrange(messages: list[Message], preamble: str) -> list[Message]:
-    """One system message at most, and that first."""
+def _merge_system_messages(messages: list[Message], preamble: str) -> list[Message]:
+    """Rearrange messages as strict templates require.
+
+    The leading system messages and `preamble` become one system message, and later ones become user
+    messages. If there is no user message, an empty one is added.
+    """
     leading = next(
         (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")),
         len(messages),
@@ -93,16 +102,16 @@ def _arrange(messages: list[Message], preamble: str) -> list[Message]:
     return [{"role": "system", "content": system}, *rest] if system else rest
 
 
-def _instructions(tools: list[Tool], tool_format: ToolCallFormat) -> str:
-    """For a template that does not describe tools itself."""
+def _tool_instructions(tools: list[Tool], tool_format: ToolCallFormat) -> str:
+    """A description of the tools for the system prompt, for a template that does not list them."""
     listed = "\n".join(json.dumps(tool._asdict(), ensure_ascii=False) for tool in tools)
     ending = " {...}}\n</tool_call>" if tool_format is JSON_CALLS else "{...}"
     form = f"{tool_format.opener}{tool_format.before_name}NAME{tool_format.after_name}{ending}"
     return f"You have these tools:\n{listed}\n\nTo use one, give its arguments as JSON:\n{form}"
 
 
-def _as_text(message: Message) -> Message:
-    """For a template that knows nothing of calls and their results."""
+def _tools_as_text(message: Message) -> Message:
+    """Write tool calls and results as plain text, for a template that does not support them."""
     if message["role"] == "tool":
         return {
             "role": "user",
@@ -116,21 +125,20 @@ def _as_text(message: Message) -> Message:
 
 
 def _with_text_arguments(message: Message) -> Message:
-    calls = [
-        {
-            **call,
-            "function": {
-                **call["function"],
-                "arguments": json.dumps(call["function"]["arguments"]),
-            },
-        }
-        for call in message.get("tool_calls", ())
-    ]
+    """The message with each tool call's arguments as JSON text."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"])}
+        calls.append({**call, "function": function})
     return {**message, "tool_calls": calls} if calls else message
 
 
 def _call_grammar(tools: list[Tool]) -> Grammar:
-    """Arguments keep to their schema where llguidance supports it, and are an object otherwise."""
+    """A grammar for a JSON call to one of `tools`.
+
+    The arguments follow the tool's schema if llguidance supports it, and may be any object
+    otherwise.
+    """
 
     def call(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
         properties = {
@@ -158,6 +166,7 @@ def _call_grammar(tools: list[Tool]) -> Grammar:
 def _force_call(
     conversation: Conversation, tool_format: ToolCallFormat
 ) -> tuple[str, Grammar | None]:
+    """The text that starts a required tool call, and a grammar for the rest if it is JSON."""
     if not conversation.must_call:
         return "", None
     chosen = [tool for tool in conversation.tools if tool.name in conversation.must_call]
@@ -170,24 +179,28 @@ def _force_call(
 
 
 def render(conversation: Conversation, tokenizer: Tokenizer) -> Rendered:
+    """The prompt for a conversation, up to the point where the model continues."""
     if not conversation.messages:
         raise OptionError("The conversation has no messages.")
-    native = tool_format_of(tokenizer.template)
-    tool_format, tools = native or JSON_CALLS, conversation.tools
-    described = native and re.search(r"\btools\b", tokenizer.template)
-    messages = _arrange(
-        conversation.messages, _instructions(tools, tool_format) if tools and not described else ""
-    )
+    native_format = tool_format_of(tokenizer.template)
+    tool_format, tools = native_format or JSON_CALLS, conversation.tools
+    template_lists_tools = native_format and re.search(r"\btools\b", tokenizer.template)
+    preamble = ""
+    if tools and not template_lists_tools:
+        preamble = _tool_instructions(tools, tool_format)
+    messages = _merge_system_messages(conversation.messages, preamble)
     forced, grammar = _force_call(conversation, tool_format)
-    begun = ""
+    reply_prefix = ""
     if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
-        begun = messages.pop()["content"]  # the reply goes on from here
-    variables: dict[str, Any] = {"effort": "none" if forced or begun else conversation.effort}
-    if tools and described:
+        reply_prefix = messages.pop()["content"]  # the model continues this message
+    variables: dict[str, Any] = {
+        "effort": "none" if forced or reply_prefix else conversation.effort
+    }
+    if tools and template_lists_tools:
         variables["tools"] = [{"type": "function", "function": tool._asdict()} for tool in tools]
-    if not native:
-        messages = list(map(_as_text, messages))
+    if not native_format:
+        messages = list(map(_tools_as_text, messages))
     elif TAKES_TEXT_ARGUMENTS.search(tokenizer.template):
         messages = list(map(_with_text_arguments, messages))
     text = tokenizer.render(messages, conversation.variables, **variables)
-    return Rendered(text + begun + forced, forced, grammar)
+    return Rendered(text + reply_prefix + forced, forced, grammar)

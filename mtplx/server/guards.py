@@ -1,4 +1,4 @@
-"""Who may ask, and how much."""
+"""Access control, and limits on the size of a request's body."""
 
 import contextlib
 import hmac
@@ -16,12 +16,16 @@ from mtplx.types import OptionError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 64
-MAX_MARKS = 2**19  # they bound the number of values, each of which costs far more than its bytes
+# Commas and opening brackets in a body. Their count bounds the number of JSON values, each of which
+# takes far more memory when parsed than it does as text.
+MAX_MARKS = 2**19
 LOCAL_NAMES = ("localhost", "host.docker.internal")
 OPEN_PATHS = ("/", "/health")
 
 
-class Refusal(Exception):
+class RequestRejected(Exception):
+    """Ends a request with the given HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         self.failure = Failure(status, message)
 
@@ -40,26 +44,31 @@ def _host_name(header: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
+    """The API key that the server requires, and the extra hosts and origins that it allows."""
+
     api_key: str | None = field(default=None, repr=False)
     hosts: tuple[str, ...] = ()
     origins: tuple[str, ...] = ()
 
     def check_sender(self, headers: Mapping[str, str]) -> Failure | None:
-        """Keep other sites' pages out, whether they call across origins or rebind a name to us."""
+        """Refuse requests from other sites' web pages.
+
+        The Origin check stops cross-origin calls, and the Host check stops DNS rebinding.
+        """
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not self._knows(_host_name(host)):
+        if not self._is_allowed_host(_host_name(host)):
             return Failure(
                 403, f"The Host {host[:100]!r} is not allowed. Add it with --allowed-host."
             )
-        ours = (None, f"http://{host}", f"https://{host}", *self.origins)
-        if origin not in ours and "*" not in self.origins:
+        allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
+        if origin not in allowed and "*" not in self.origins:
             return Failure(
                 403,
                 f"The Origin {str(origin)[:100]!r} is not allowed. Add it with --allowed-origin.",
             )
         return None
 
-    def _knows(self, name: str) -> bool:
+    def _is_allowed_host(self, name: str) -> bool:
         with contextlib.suppress(ValueError):
             return bool(ipaddress.ip_address(name))  # an address cannot be rebound
         return name in (*LOCAL_NAMES, *map(_host_name, self.hosts)) or "*" in self.hosts
@@ -75,17 +84,15 @@ class Access:
         matches = [
             hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in offered
         ]
-        return (
-            None
-            if any(matches)
-            else Failure(
-                401, "The API key is missing or wrong. Send it as a Bearer token or as x-api-key."
-            )
+        if any(matches):
+            return None
+        return Failure(
+            401, "The API key is missing or wrong. Send it as a Bearer token or as x-api-key."
         )
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    too_large = RequestRejected(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
@@ -97,8 +104,11 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(data: bytes) -> Json:
+    """Parse a JSON object, refusing one that has too many values or nests too deeply."""
     if sum(map(data.count, b",[{")) > MAX_MARKS:
-        raise Refusal(413, f"The body is over the limit of {MAX_MARKS} commas and brackets.")
+        raise RequestRejected(
+            413, f"The body is over the limit of {MAX_MARKS} commas and brackets."
+        )
     too_deep = OptionError(f"The body nests deeper than the limit of {MAX_NESTING}.")
     try:
         body = json.loads(data)
@@ -108,11 +118,18 @@ def parse_body(data: bytes) -> Json:
         raise OptionError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise OptionError("The body must be a JSON object.")
-    level: list[Any] = [body]
+    if _nests_too_deeply(body):
+        raise too_deep
+    return body
+
+
+def _nests_too_deeply(body: Json) -> bool:
+    level: list[Any] = [body]  # the objects and arrays at one depth
     for _ in range(MAX_NESTING):
-        members = (
-            m for value in level for m in (value.values() if isinstance(value, dict) else value)
-        )
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return body
-    raise too_deep
+        children: list[Any] = []
+        for container in level:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""The server's totals, for Prometheus and for the page."""
+"""Totals over all requests, for /metrics (Prometheus) and /stats."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from mtplx.engine.scheduling.thread import EngineThread
 from mtplx.stats import Stats
 
 COUNTERS = {
-    "prompt_tokens": "Tokens of prompt, cached ones included",
-    "cached_tokens": "Tokens of prompt taken from the prefix cache",
+    "prompt_tokens": "Prompt tokens, cached ones included",
+    "cached_tokens": "Prompt tokens taken from the prefix cache",
     "generated_tokens": "Tokens generated",
-    "forwards": "Passes that produced tokens, counted for each sequence",
+    "forwards": "Forward passes that produced tokens, counted for each sequence",
 }
 
 
@@ -33,6 +33,7 @@ class Metrics(Collector):
         )
 
     def add(self, stats: Stats) -> None:
+        """Record a finished request."""
         self.total, self.last = self.total + stats, stats
         self._first_token.observe(stats.ttft_s)
 
@@ -56,6 +57,7 @@ class Metrics(Collector):
 
 
 def _labelled(name: str, label: str, counts: dict[str, int]) -> Metric:
+    """A Prometheus counter with one series for each key of `counts`."""
     family = CounterMetricFamily(
         f"mtplx_{name}", f"{name.replace('_', ' ').capitalize()} by {label}", labels=[label]
     )

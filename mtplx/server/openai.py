@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and completions."""
+"""OpenAI's chat completions and completions APIs."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -12,9 +12,9 @@ from mtplx.server.protocol import (
     Failure,
     Json,
     ProtocolHandler,
-    frame,
     new_id,
     schema_grammar,
+    sse_event,
     timings,
     validated,
 )
@@ -44,15 +44,16 @@ def error_body(failure: Failure) -> Json:
 
 
 def format_grammar(kind: str, schema: Any) -> Grammar | None:
+    """The grammar for a response format of text, json_object or json_schema."""
+    if kind == "text":
+        return None
     if kind == "json_schema" and schema is None:
         raise OptionError("The response format json_schema needs a schema.")
-    return (
-        None if kind == "text" else schema_grammar({"type": "object"} if schema is None else schema)
-    )
+    return schema_grammar({"type": "object"} if schema is None else schema)
 
 
 def choose_tools(conversation: Conversation, choice: str | Json | None) -> None:
-    """`tool_choice`, as chat completions or responses spell it."""
+    """Apply a `tool_choice` from the chat completions API or the Responses API."""
     names = [tool.name for tool in conversation.tools]
     if isinstance(choice, dict):
         detail = choice.get(str(choice.get("type")))
@@ -80,7 +81,9 @@ class Function(pydantic.BaseModel):
         return Tool(self.name, self.description or "", parameters)
 
 
-class FunctionHolder(pydantic.BaseModel):
+class FunctionEntry(pydantic.BaseModel):
+    """An entry of `tools` or of a message's `tool_calls`."""
+
     id: str | None = None
     function: Function | None = None
 
@@ -90,7 +93,7 @@ class ChatMessage(pydantic.BaseModel):
     content: str | list[Any] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[FunctionHolder] | None = None
+    tool_calls: list[FunctionEntry] | None = None
     tool_call_id: str | None = None
 
     def message(self) -> Message:
@@ -123,19 +126,21 @@ class CompletionBody(pydantic.BaseModel):
 
 class ChatBody(pydantic.BaseModel):
     messages: list[ChatMessage] = pydantic.Field(min_length=1)
-    tools: list[FunctionHolder] | None = None
+    tools: list[FunctionEntry] | None = None
     tool_choice: str | Json | None = None
     reasoning_effort: str | None = None
     logprobs: bool | None = None
 
 
 class Completions(ProtocolHandler):
+    """/v1/completions, and the base of the chat completions handler."""
+
     prefix, chunk_kind, whole_kind = "cmpl-", "text_completion", "text_completion"
     error = staticmethod(error_body)
 
     def read(self, body: Json) -> None:
         self.id, self.shared = new_id(self.prefix), validated(CompletionBody, body)
-        self.limit_tokens(body.get("max_completion_tokens"), body.get("max_tokens"))
+        self.set_max_tokens(body.get("max_completion_tokens"), body.get("max_tokens"))
         if wanted := self.shared.response_format:
             schema = (wanted.json_schema or {}).get("schema", wanted.bare_schema)
             self.overrides["json_schema"] = (
@@ -147,21 +152,18 @@ class Completions(ProtocolHandler):
         prompt = body.get("prompt")
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
-        if not (
-            isinstance(prompt, str)
-            or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
-        ):
+        is_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        if prompt is None or not (isinstance(prompt, str) or is_tokens):
             raise OptionError("prompt must be one string or one list of token ids.")
         if body.get("echo") or body.get("suffix"):
             raise OptionError("echo and suffix are not supported.")
         self.prompt, self.overrides["logprobs"] = prompt, body.get("logprobs")
 
     def envelope(self, choice: Json | None, whole: bool = False) -> Json:
-        choices = (
-            []
-            if choice is None
-            else [{"index": 0, "logprobs": None, "finish_reason": None, **choice}]
-        )
+        """A stream chunk, or the `whole` response, that holds `choice`."""
+        choices = []
+        if choice is not None:
+            choices.append({"index": 0, "logprobs": None, "finish_reason": None, **choice})
         kind = self.whole_kind if whole else self.chunk_kind
         return {
             "id": self.id,
@@ -171,20 +173,21 @@ class Completions(ProtocolHandler):
             "choices": choices,
         }
 
-    def nothing(self) -> Json:
+    def empty_choice(self) -> Json:
+        """The content of a chunk that adds no text."""
         return {"text": ""}
 
     def opening(self) -> Iterable[str]:
         return ()
 
     def keep_alive(self) -> str:
-        return frame(self.envelope(self.nothing()))
+        return sse_event(self.envelope(self.empty_choice()))
 
-    def relay(self, events: list[Event], piece: Piece) -> Iterable[str]:
-        yield from super().relay(events, piece)
+    def encode_events(self, events: list[Event], piece: Piece) -> Iterable[str]:
+        yield from super().encode_events(events, piece)
         if piece.logprobs:
-            yield frame(
-                self.envelope({**self.nothing(), "logprobs": self.logprobs(piece.logprobs)})
+            yield sse_event(
+                self.envelope({**self.empty_choice(), "logprobs": self.logprobs(piece.logprobs)})
             )
         if self.shared.return_drafts and piece.tokens:
             cut = piece.drafted_length
@@ -193,27 +196,29 @@ class Completions(ProtocolHandler):
                 "verified": piece.text[cut:],
                 "tokens": len(piece.tokens),
             }
-            yield frame({**self.envelope(self.nothing()), "drafts": drafts})
+            yield sse_event({**self.envelope(self.empty_choice()), "drafts": drafts})
 
     def extend_block(self, block: Block, text: str) -> Iterable[str]:
-        yield frame(self.envelope({"text": text}))
+        yield sse_event(self.envelope({"text": text}))
 
-    def spell(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         return self.tokenizer.decode([token])
 
     def logprobs(self, entries: Sequence[Logprob]) -> Json:
         return {
-            "tokens": [self.spell(entry.token) for entry in entries],
+            "tokens": [self.token_text(entry.token) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self.spell(token): value for token, value in e.top} for e in entries],
+            "top_logprobs": [
+                {self.token_text(token): value for token, value in e.top} for e in entries
+            ],
         }
 
     def finish_reason(self, result: Result) -> str:
-        return (
-            "tool_calls" if self.calls and result.finish_reason == "stop" else result.finish_reason
-        )
+        if self.calls and result.finish_reason == "stop":
+            return "tool_calls"
+        return result.finish_reason
 
-    def accounts(self, result: Result) -> Json:
+    def usage_fields(self, result: Result) -> Json:
         stats = result.stats
         usage = {
             "prompt_tokens": stats.prompt_tokens,
@@ -224,48 +229,51 @@ class Completions(ProtocolHandler):
         return {"usage": usage, "timings": timings(stats)}
 
     def closing(self, result: Result) -> Iterable[str]:
-        last = self.envelope({**self.nothing(), "finish_reason": self.finish_reason(result)})
+        last = self.envelope({**self.empty_choice(), "finish_reason": self.finish_reason(result)})
         if (self.shared.stream_options or {}).get("include_usage"):
-            yield frame(last)
-            yield frame(self.envelope(None) | self.accounts(result))
+            yield sse_event(last)
+            yield sse_event(self.envelope(None) | self.usage_fields(result))
         else:
-            yield frame(last | {"timings": timings(result.stats)})
+            yield sse_event(last | {"timings": timings(result.stats)})
         yield "data: [DONE]\n\n"
 
-    def answer(self) -> Json:
-        return {"text": self.joined("text")}
+    def full_choice(self) -> Json:
+        """The content of a reply that is not streamed."""
+        return {"text": self.text_of_kind("text")}
 
     def whole(self, result: Result) -> Json:
         logprobs = self.logprobs(result.logprobs) if result.logprobs else None
         choice = {
-            **self.answer(),
+            **self.full_choice(),
             "logprobs": logprobs,
             "finish_reason": self.finish_reason(result),
         }
-        return self.envelope(choice, whole=True) | self.accounts(result)
+        return self.envelope(choice, whole=True) | self.usage_fields(result)
 
     def streamed_error(self, failure: Failure) -> Iterable[str]:
-        return frame(error_body(failure)), "data: [DONE]\n\n"
+        return sse_event(error_body(failure)), "data: [DONE]\n\n"
 
 
 class ChatCompletions(Completions):
+    """/v1/chat/completions."""
+
     prefix, chunk_kind, whole_kind = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
     def read_prompt(self, body: Json) -> None:
         chat = validated(ChatBody, body)
         self.prompt = Conversation(
             messages=[message.message() for message in chat.messages],
-            tools=[holder.function.tool() for holder in chat.tools or () if holder.function],
+            tools=[entry.function.tool() for entry in chat.tools or () if entry.function],
             effort=chat.reasoning_effort,
         )
         choose_tools(self.prompt, chat.tool_choice)
         self.overrides["logprobs"] = (body.get("top_logprobs") or 0) if chat.logprobs else None
 
-    def nothing(self) -> Json:
+    def empty_choice(self) -> Json:
         return {"delta": {}}
 
     def delta(self, **fields: Any) -> str:
-        return frame(self.envelope({"delta": fields}))
+        return sse_event(self.envelope({"delta": fields}))
 
     def opening(self) -> Iterable[str]:
         yield self.delta(role="assistant", content="")
@@ -289,7 +297,7 @@ class ChatCompletions(Completions):
 
     def logprobs(self, entries: Sequence[Logprob]) -> Json:
         def scored(token: int, logprob: float) -> Json:
-            text = self.spell(token)
+            text = self.token_text(token)
             return {
                 "token": text,
                 "logprob": logprob,
@@ -305,9 +313,9 @@ class ChatCompletions(Completions):
         ]
         return {"content": content, "refusal": None}
 
-    def answer(self) -> Json:
-        message: Json = {"role": "assistant", "content": self.joined("text"), "refusal": None}
-        if reasoning := self.joined("reasoning"):
+    def full_choice(self) -> Json:
+        message: Json = {"role": "assistant", "content": self.text_of_kind("text"), "refusal": None}
+        if reasoning := self.text_of_kind("reasoning"):
             message["reasoning_content"] = reasoning
         if self.calls:
             message |= {

@@ -1,4 +1,4 @@
-"""What every protocol does: read a body, and write one stream of events in its own form."""
+"""The base class of the HTTP protocols, and the helpers that they share."""
 
 import json
 import secrets
@@ -37,6 +37,8 @@ SHARED_KEYS = (
 
 
 class Failure(NamedTuple):
+    """An error to report to the client, before it is put in a protocol's shape."""
+
     status: int
     message: str
     overflow: tuple[int, int] | None = None  # the prompt's tokens and the context window
@@ -44,7 +46,7 @@ class Failure(NamedTuple):
 
 @dataclass
 class Block:
-    """A run of reasoning or text, or one tool call with its arguments as the text."""
+    """One part of a reply: reasoning, text, or a tool call whose `text` is its JSON arguments."""
 
     kind: str
     id: str
@@ -56,12 +58,14 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def frame(data: Json, named: bool = False) -> str:
+def sse_event(data: Json, named: bool = False) -> str:
+    """One server-sent event. If `named`, it also has an `event:` line with the data's type."""
     name = f"event: {data['type']}\n" if named else ""
     return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 def validated(shape: type[Body], value: Any, where: str = "") -> Body:
+    """Validate `value` as a pydantic model. The error names the first bad field."""
     try:
         return shape.model_validate(value)
     except pydantic.ValidationError as error:
@@ -75,7 +79,7 @@ def schema_grammar(schema: Any) -> Grammar:
 
 
 def timings(stats: Stats) -> Json:
-    """As llama.cpp names them."""
+    """The `timings` object of a reply, with llama.cpp's keys."""
     return {
         "prompt_n": stats.prompt_tokens - stats.cached_tokens,
         "cache_n": stats.cached_tokens,
@@ -90,7 +94,7 @@ def timings(stats: Stats) -> Json:
 
 
 class Extensions(pydantic.BaseModel):
-    """Fields that every route takes. Unknown ones are ignored."""
+    """The fields that every route takes. Unknown fields are ignored."""
 
     model: str | None = None
     stream: bool | None = None
@@ -101,9 +105,14 @@ class Extensions(pydantic.BaseModel):
 
 
 class ProtocolHandler(ABC):
-    """One request and its reply. A reply that is not streamed is made from the same events."""
+    """Parses one request and formats its reply. Each protocol is a subclass.
 
-    streams_overflow: ClassVar[bool] = False  # whether a too long prompt is told in the stream
+    The reply is collected in `blocks` as it arrives. A streamed reply consists of the server-sent
+    events from `opening`, then `open_block`, `extend_block` and `close_block` for each block, then
+    `closing`. For a reply that is not streamed, those events are discarded and `whole` is sent.
+    """
+
+    streams_overflow: ClassVar[bool] = False  # report a too long prompt as a stream event
     prompt: Conversation | str | list[int]
 
     def __init__(self, body: Json, model_name: str, tokenizer: Tokenizer) -> None:
@@ -112,14 +121,13 @@ class ProtocolHandler(ABC):
         self.tokenizer, self.created = tokenizer, int(time.time())
         self.blocks: list[Block] = []
         self.prompt_tokens = 0
+        self.overrides: Json = {key: body.get(key) for key in SHARED_KEYS}
+        if "repetition_penalty" not in body:
+            self.overrides["repetition_penalty"] = body.get("repeat_penalty")  # llama.cpp's name
         # A Grammar is never a path, so no request can make the server read a file.
-        self.overrides: Json = {key: body.get(key) for key in SHARED_KEYS} | {
-            "repetition_penalty": body.get("repetition_penalty", body.get("repeat_penalty")),
-            "grammar": Grammar("gbnf", extensions.grammar) if extensions.grammar else None,
-            "json_schema": None
-            if extensions.json_schema is None
-            else schema_grammar(extensions.json_schema),
-        }
+        grammar, schema = extensions.grammar, extensions.json_schema
+        self.overrides["grammar"] = Grammar("gbnf", grammar) if grammar else None
+        self.overrides["json_schema"] = None if schema is None else schema_grammar(schema)
         if body.get("seed") == -1:  # llama.cpp's way to ask for a random one
             self.overrides["seed"] = None
         for key, value in (extensions.speculative or {}).items():
@@ -132,15 +140,14 @@ class ProtocolHandler(ABC):
         if isinstance(self.prompt, Conversation):
             self.prompt.variables = extensions.chat_template_kwargs or {}
 
-    def limit_tokens(self, *limits: Any) -> None:
-        """The first limit given; -1 means none."""
+    def set_max_tokens(self, *limits: Any) -> None:
+        """Use the first of `limits` that is set. None and -1 mean that it is not."""
         self.overrides["max_tokens"] = next((n for n in limits if n not in (None, -1)), None)
 
-    def relay(self, events: list[Event], piece: Piece) -> Iterable[str]:
+    def encode_events(self, events: list[Event], piece: Piece) -> Iterable[str]:
+        """Add the reply parser's events to `blocks`, and yield the server-sent events for them."""
         for kind, text in events:
-            if kind == "call" or (
-                kind != "arguments" and [b.kind for b in self.blocks[-1:]] != [kind]
-            ):
+            if self._starts_block(kind):
                 if self.blocks:
                     yield from self.close_block(self.blocks[-1])
                 name = text if kind == "call" else ""
@@ -152,7 +159,14 @@ class ProtocolHandler(ABC):
         if piece.result and self.blocks:
             yield from self.close_block(self.blocks[-1])
 
-    def joined(self, kind: str) -> str:
+    def _starts_block(self, kind: str) -> bool:
+        if kind == "call":
+            return True
+        if kind == "arguments":
+            return False
+        return not self.blocks or self.blocks[-1].kind != kind
+
+    def text_of_kind(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     @property
@@ -160,34 +174,42 @@ class ProtocolHandler(ABC):
         return [block for block in self.blocks if block.kind == "call"]
 
     def open_block(self, block: Block) -> Iterable[str]:
+        """The events that announce a new block."""
         return ()
 
     def close_block(self, block: Block) -> Iterable[str]:
+        """The events that end a block."""
         return ()
 
     @abstractmethod
     def read(self, body: Json) -> None:
-        """Set `prompt`, and add to `overrides`."""
+        """Parse the protocol's own fields: set `prompt`, and add settings to `overrides`."""
 
     @abstractmethod
-    def opening(self) -> Iterable[str]: ...
+    def opening(self) -> Iterable[str]:
+        """The events that start a stream."""
 
     @abstractmethod
     def keep_alive(self) -> str:
-        """A real event that says nothing, since some clients ignore comments."""
+        """An event with no content. It cannot be an SSE comment, which some clients ignore."""
 
     @abstractmethod
-    def extend_block(self, block: Block, text: str) -> Iterable[str]: ...
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        """The events that add `text` to a block."""
 
     @abstractmethod
-    def closing(self, result: Result) -> Iterable[str]: ...
+    def closing(self, result: Result) -> Iterable[str]:
+        """The events that end a stream."""
 
     @abstractmethod
-    def whole(self, result: Result) -> Json: ...
+    def whole(self, result: Result) -> Json:
+        """The body of a reply that is not streamed."""
 
     @staticmethod
     @abstractmethod
-    def error(failure: Failure) -> Json: ...
+    def error(failure: Failure) -> Json:
+        """The body of an error response."""
 
     @abstractmethod
-    def streamed_error(self, failure: Failure) -> Iterable[str]: ...
+    def streamed_error(self, failure: Failure) -> Iterable[str]:
+        """The events that end a stream with an error."""

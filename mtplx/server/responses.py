@@ -1,4 +1,4 @@
-"""OpenAI's responses, without stored state: each request brings its whole conversation."""
+"""OpenAI's Responses API. Nothing is stored, so each request must hold its whole conversation."""
 
 import contextlib
 import itertools
@@ -15,8 +15,8 @@ from mtplx.server.protocol import (
     Failure,
     Json,
     ProtocolHandler,
-    frame,
     new_id,
+    sse_event,
     timings,
     validated,
 )
@@ -78,11 +78,14 @@ def _qualified(namespace: str | None, name: str | None) -> str:
 
 
 def _messages(items: list[Item]) -> list[Message]:
-    """Reasoning, text and calls that follow one another make one assistant message."""
+    """Convert input items to chat template messages.
+
+    Consecutive reasoning, text and tool calls become one assistant message.
+    """
     messages: list[Message] = []
 
-    def assistant(fresh: bool = False) -> Message:
-        if fresh or not messages or messages[-1]["role"] != "assistant":
+    def assistant(start_new: bool = False) -> Message:
+        if start_new or not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
@@ -92,7 +95,7 @@ def _messages(items: list[Item]) -> list[Message]:
         elif item.type == "message":
             messages.append({"role": item.role, "content": text_of(item.content)})
         elif item.type == "reasoning":
-            assistant(fresh=True)["reasoning_content"] = text_of(item.content or item.summary)
+            assistant(start_new=True)["reasoning_content"] = text_of(item.content or item.summary)
         elif item.type in ("function_call", "custom_tool_call"):
             given = item.arguments if item.type == "function_call" else {"input": item.input}
             call = tool_call(item.call_id or "", _qualified(item.namespace, item.name), given)
@@ -109,6 +112,8 @@ def _messages(items: list[Item]) -> list[Message]:
 
 
 class Responses(ProtocolHandler):
+    """/v1/responses."""
+
     streams_overflow = True  # Codex compacts only on a response.failed event
     error = staticmethod(error_body)
 
@@ -120,12 +125,12 @@ class Responses(ProtocolHandler):
         if isinstance(body.get("input"), str):
             body = {**body, "input": [{"content": body["input"]}]}
         request = validated(Body, body)
-        self.id, self._numbers = new_id("resp_"), itertools.count()
-        self._echo = {
+        self.id, self._sequence_numbers = new_id("resp_"), itertools.count()
+        self._echoed_fields = {
             "tools": body.get("tools") or [],
             "tool_choice": request.tool_choice or "auto",
         }
-        self._entries: dict[str, tuple[str | None, ToolEntry]] = {}
+        self._tool_entries: dict[str, tuple[str | None, ToolEntry]] = {}
         system = (
             [{"role": "system", "content": request.instructions}] if request.instructions else []
         )
@@ -135,46 +140,54 @@ class Responses(ProtocolHandler):
             effort=request.reasoning.effort if request.reasoning else None,
         )
         choose_tools(self.prompt, request.tool_choice)
-        self.limit_tokens(body.get("max_output_tokens"))
+        self.set_max_tokens(body.get("max_output_tokens"))
         if request.text and (wanted := request.text.format):
             self.overrides["json_schema"] = format_grammar(wanted.type, wanted.json_schema)
 
     def _tools(self, entries: list[ToolEntry], namespace: str | None) -> Iterable[Tool]:
-        """Hosted tools, such as web search, are skipped."""
+        """The tools to show the model, with namespaces flattened.
+
+        Hosted tools, such as web search, are skipped.
+        """
         for entry in entries:
             if entry.type == "namespace":
                 yield from self._tools(entry.tools or [], entry.name)
             elif entry.type in ("function", "custom") and entry.name:
                 tool = entry.tool()._replace(name=_qualified(namespace, entry.name))
-                self._entries[tool.name] = namespace, entry
+                self._tool_entries[tool.name] = namespace, entry
                 if entry.type == "custom":
-                    grammar = (entry.format or {}).get("definition")
-                    follows = (
-                        f"\nThe text in `input` follows this grammar:\n{grammar}" if grammar else ""
-                    )
-                    tool = Tool(tool.name, tool.description + follows, CUSTOM_PARAMETERS)
+                    description = tool.description
+                    if grammar := (entry.format or {}).get("definition"):
+                        description += f"\nThe text in `input` follows this grammar:\n{grammar}"
+                    tool = Tool(tool.name, description, CUSTOM_PARAMETERS)
                 yield tool
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return frame(
-            {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields},
+        return sse_event(
+            {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields},
             named=True,
         )
 
     def _response(self, status: str, **fields: Any) -> Json:
         return {
-            **{
-                "id": self.id,
-                "object": "response",
-                "created_at": self.created,
-                "model": self.model,
-            },
-            **{"status": status, "output": [], "error": None, "incomplete_details": None},
-            **{"parallel_tool_calls": True, "store": False, **self._echo, **fields},
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "parallel_tool_calls": True,
+            "store": False,
+            **self._echoed_fields,
+            **fields,
         }
 
     def _is_custom(self, block: Block) -> bool:
-        return block.name in self._entries and self._entries[block.name][1].type == "custom"
+        return (
+            block.name in self._tool_entries and self._tool_entries[block.name][1].type == "custom"
+        )
 
     def _part(self, block: Block) -> Json:
         if block.kind == "reasoning":
@@ -189,7 +202,7 @@ class Responses(ProtocolHandler):
         if block.kind == "text":
             return {**item, "type": "message", "role": "assistant", "content": parts}
         item |= {"call_id": f"call_{block.id}", "name": block.name}
-        namespace, entry = self._entries.get(block.name, (None, None))
+        namespace, entry = self._tool_entries.get(block.name, (None, None))
         if namespace and entry:
             item |= {"namespace": namespace, "name": entry.name}
         if not self._is_custom(block):
@@ -200,11 +213,14 @@ class Responses(ProtocolHandler):
             text = str(given["input"] if "input" in given else next(iter(given.values())))
         return {**item, "type": "custom_tool_call", "input": text}
 
-    def _place(self, block: Block) -> Json:
-        index = {"reasoning": {"summary_index": 0}, "text": {"content_index": 0}, "call": {}}[
-            block.kind
-        ]
-        return {"item_id": f"item_{block.id}", "output_index": len(self.blocks) - 1, **index}
+    def _event_position(self, block: Block) -> Json:
+        """The fields by which an event says which part of the output it belongs to."""
+        position: Json = {"item_id": f"item_{block.id}", "output_index": len(self.blocks) - 1}
+        if block.kind == "reasoning":
+            position["summary_index"] = 0
+        elif block.kind == "text":
+            position["content_index"] = 0
+        return position
 
     def opening(self) -> Iterable[str]:
         yield self._event("created", response=self._response("in_progress"))
@@ -221,40 +237,42 @@ class Responses(ProtocolHandler):
         )
         if block.kind != "call":
             part = "content_part" if block.kind == "text" else "reasoning_summary_part"
-            yield self._event(f"{part}.added", **self._place(block), part=self._part(block))
+            yield self._event(
+                f"{part}.added", **self._event_position(block), part=self._part(block)
+            )
 
     def extend_block(self, block: Block, text: str) -> Iterable[str]:
-        place = self._place(block)
+        position = self._event_position(block)
         if block.kind == "text":
-            yield self._event("output_text.delta", **place, delta=text, logprobs=[])
+            yield self._event("output_text.delta", **position, delta=text, logprobs=[])
         elif block.kind == "reasoning":
-            yield self._event("reasoning_summary_text.delta", **place, delta=text)
+            yield self._event("reasoning_summary_text.delta", **position, delta=text)
         elif not self._is_custom(block):
-            yield self._event("function_call_arguments.delta", **place, delta=text)
+            yield self._event("function_call_arguments.delta", **position, delta=text)
 
     def close_block(self, block: Block) -> Iterable[str]:
-        place, item = self._place(block), self._item(block)
+        position, item = self._event_position(block), self._item(block)
         if block.kind == "text":
-            yield self._event("output_text.done", **place, text=block.text, logprobs=[])
-            yield self._event("content_part.done", **place, part=self._part(block))
+            yield self._event("output_text.done", **position, text=block.text, logprobs=[])
+            yield self._event("content_part.done", **position, part=self._part(block))
         elif block.kind == "reasoning":
-            yield self._event("reasoning_summary_text.done", **place, text=block.text)
-            yield self._event("reasoning_summary_part.done", **place, part=self._part(block))
+            yield self._event("reasoning_summary_text.done", **position, text=block.text)
+            yield self._event("reasoning_summary_part.done", **position, part=self._part(block))
         elif self._is_custom(block):
-            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
-            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+            yield self._event("custom_tool_call_input.delta", **position, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **position, input=item["input"])
         else:
             yield self._event(
-                "function_call_arguments.done", **place, name=item["name"], arguments=block.text
+                "function_call_arguments.done", **position, name=item["name"], arguments=block.text
             )
-        yield self._event("output_item.done", output_index=place["output_index"], item=item)
+        yield self._event("output_item.done", output_index=position["output_index"], item=item)
 
     def closing(self, result: Result) -> Iterable[str]:
         response = self.whole(result)
         yield self._event(response["status"], response=response)
 
     def whole(self, result: Result) -> Json:
-        stats, cut = result.stats, result.finish_reason == "length"
+        stats, is_truncated = result.stats, result.finish_reason == "length"
         usage = {
             "input_tokens": stats.prompt_tokens,
             "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
@@ -263,9 +281,9 @@ class Responses(ProtocolHandler):
             "total_tokens": stats.prompt_tokens + stats.generated_tokens,
         }
         return self._response(
-            "incomplete" if cut else "completed",
+            "incomplete" if is_truncated else "completed",
             output=[self._item(block) for block in self.blocks],
-            incomplete_details={"reason": "max_output_tokens"} if cut else None,
+            incomplete_details={"reason": "max_output_tokens"} if is_truncated else None,
             usage=usage,
             timings=timings(stats),
         )

@@ -1,4 +1,4 @@
-"""Listen, serve, and drain on a signal."""
+"""Run the HTTP server, and shut it down gracefully on SIGINT or SIGTERM."""
 
 import logging
 import signal
@@ -17,7 +17,10 @@ DRAIN_SECONDS = 60
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a port in use is reported at once."""
+    """Bind the server's socket.
+
+    Call it before loading the model, so that a port in use is reported at once.
+    """
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM
@@ -35,8 +38,8 @@ def bind(host: str, port: int) -> socket.socket:
 def http_server(service: Service, access: Access) -> uvicorn.Server:
     config = uvicorn.Config(
         create_app(service, access),
-        loop="uvloop",  # the engine can wake it without giving up the GIL
-        http="h11",  # which limits the size of headers
+        loop="uvloop",  # the engine thread can wake this loop without releasing the GIL
+        http="h11",  # h11 limits the size of headers
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=DRAIN_SECONDS,
@@ -46,7 +49,8 @@ def http_server(service: Service, access: Access) -> uvicorn.Server:
 
 def serve(service: Service, access: Access, listener: socket.socket) -> None:
     (host, port), server = listener.getsockname()[:2], http_server(service, access)
-    # uvicorn raises the signal again after draining, which would end us before the engine stops.
+    # uvicorn raises the signal again after it has shut down. With the default handlers, that would
+    # end the process before the engine thread has stopped.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     listener.listen()

@@ -1,4 +1,4 @@
-"""From a protocol's request to the engine's thread, and from pieces back to its frames."""
+"""Connects the HTTP handlers to the engine thread: requests go in, and reply events come out."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from mtplx.model import Model
 from mtplx.replies import ReplyParser
 from mtplx.replies.reader import Event
 from mtplx.server.conversation import Conversation, Rendered, render
-from mtplx.server.guards import Refusal
+from mtplx.server.guards import RequestRejected
 from mtplx.server.metrics import Metrics
 from mtplx.server.protocol import SPECULATIVE_KEYS, Failure, ProtocolHandler
 from mtplx.settings.sources import from_request
@@ -23,15 +23,17 @@ from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
-_WIRE_NAMES = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
+_REQUEST_FIELDS = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
 
 
-def _wire_name(setting: str) -> str:
-    return _WIRE_NAMES.get(setting, setting)
+def _request_field(setting: str) -> str:
+    """What a request calls a setting, for error messages."""
+    return _REQUEST_FIELDS.get(setting, setting)
 
 
 def failure_of(error: Exception) -> Failure:
-    if isinstance(error, Refusal):
+    """The HTTP status and message for an exception."""
+    if isinstance(error, RequestRejected):
         return error.failure
     if isinstance(error, ContextError):
         return Failure(400, str(error), (error.tokens, error.window))
@@ -42,13 +44,15 @@ def failure_of(error: Exception) -> Failure:
     return Failure(500, f"The server failed ({type(error).__name__}). Its log has the details.")
 
 
-class Prepared(NamedTuple):
+class PreparedRequest(NamedTuple):
     job: Job
     parser: ReplyParser | None  # None for a raw prompt
-    forced: str
+    forced: str  # the start of a forced tool call, which the parser must see before the reply
 
 
 class Service:
+    """The model, its engine thread and its metrics, shared by all requests."""
+
     def __init__(
         self, model: Model, parallel: int, queue_limit: int, idle_seconds: float | None = None
     ) -> None:
@@ -64,6 +68,7 @@ class Service:
             model.load_config.communicator.on_failure.append(self.engine_thread.abandon)
 
     def encode(self, handler: ProtocolHandler) -> tuple[list[int], Rendered]:
+        """Tokenize the prompt, after rendering the chat template if it is a conversation."""
         prompt, window = handler.prompt, self.model.context_window
         if isinstance(prompt, Conversation):
             rendered = render(prompt, self.tokenizer)
@@ -72,54 +77,66 @@ class Service:
         return tokens, Rendered("", "", None)
 
     def count(self, handler: ProtocolHandler) -> int:
-        """A prompt that is many times too long gets an estimate."""
+        """The number of tokens in the prompt.
+
+        It is an estimate if the prompt is many times too long.
+        """
         try:
             return len(self.encode(handler)[0])
         except ContextError as error:
             return error.tokens
 
-    def prepare(self, handler: ProtocolHandler) -> Prepared:
-        """Everything that can refuse a request. It runs off the event loop."""
-        given = from_request(handler.overrides, _wire_name)
+    def prepare(self, handler: ProtocolHandler) -> PreparedRequest:
+        """Validate and tokenize a request, and create its job.
+
+        This is slow, so call it outside the event loop.
+        """
+        given = from_request(handler.overrides, _request_field)
         tokens, rendered = self.encode(handler)
         handler.prompt_tokens = len(tokens)
         if rendered.forced:
             forced = {"grammar": None, "json_schema": rendered.grammar}
-            given = from_request(handler.overrides | forced, _wire_name)
+            given = from_request(handler.overrides | forced, _request_field)
         job = self.model.new_job(tokens, self.model.options_for(given))
         if not isinstance(chat := handler.prompt, Conversation):
-            return Prepared(job, None, "")
+            return PreparedRequest(job, None, "")
         schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
-        return Prepared(job, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
+        return PreparedRequest(job, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
 
 
 class Reply:
-    """A job on the engine's thread, which a disconnect cancels whether or not it is being read."""
+    """Submits a job to the engine thread, and receives its output on the event loop.
+
+    If the client disconnects, the job is cancelled, whether or not the reply is being read.
+    """
 
     def __init__(
         self,
         service: Service,
         handler: ProtocolHandler,
-        prepared: Prepared,
+        prepared: PreparedRequest,
         disconnect: Callable[[], Awaitable[None]],
     ) -> None:
-        self._service, self._handler, self._prepared = service, handler, prepared
-        self._arrivals: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
+        self._service, self._handler = service, handler
+        self._parser, self._unparsed = prepared.parser, prepared.forced
+        self._updates: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self.failure: Failure | None = None
         self._job = prepared.job
         service.engine_thread.submit(self._job, self._deliver)
-        self._watch = asyncio.ensure_future(disconnect())
-        self._watch.add_done_callback(lambda _: self._leave())
+        self._disconnect_task = asyncio.ensure_future(disconnect())
+        self._disconnect_task.add_done_callback(lambda _: self._finish())
 
-    def _deliver(self, arrival: Piece | Exception) -> None:
+    def _deliver(self, update: Piece | Exception) -> None:
+        """Called on the engine thread with each piece of output, or with an error."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
+            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
-    def _leave(self) -> None:
+    def _finish(self) -> None:
+        """Stop the job and record its outcome, when the reply ends or the client disconnects."""
         job, metrics = self._job, self._service.metrics
         job.is_cancelled = True
-        self._arrivals.put_nowait(None)
+        self._updates.put_nowait(None)
         if result := job.output.result:
             metrics.add(result.stats)
             log.info("%s", self._service.model.summary(result, job.sequence.request.options))
@@ -128,36 +145,38 @@ class Reply:
         else:
             metrics.requests["200" if result else "cancelled"] += 1
 
-    async def frames(self) -> AsyncIterator[str]:
-        handler, (_, parser, unparsed) = self._handler, self._prepared
+    async def sse_events(self) -> AsyncIterator[str]:
+        """Yield the reply as server-sent events, with keep-alive events while there is no text."""
+        handler = self._handler
         try:
             yield "".join(handler.opening())
             deadline = self._loop.time() + KEEP_ALIVE_SECONDS
             while True:
                 try:
                     async with asyncio.timeout_at(deadline):
-                        arrival = await self._arrivals.get()
+                        update = await self._updates.get()
                 except TimeoutError:
-                    arrival, text = Piece(), handler.keep_alive()
+                    text = handler.keep_alive()
                 else:
-                    if not isinstance(arrival, Piece):
-                        self.failure = (
-                            failure_of(arrival) if arrival else Failure(499, "Cancelled.")
-                        )
+                    if not isinstance(update, Piece):
+                        self.failure = failure_of(update) if update else Failure(499, "Cancelled.")
                         yield "".join(handler.streamed_error(self.failure))
                         return
-                    fresh, unparsed = unparsed + arrival.text, ""
-                    events = (
-                        parser.feed(fresh, bool(arrival.result))
-                        if parser
-                        else [Event("text", fresh)]
-                    )
-                    text = "".join(handler.relay([e for e in events if e.text], arrival))
-                if arrival.result:
-                    yield text + "".join(handler.closing(arrival.result))
-                    return
+                    text = self._encode(update)
+                    if update.result:
+                        yield text + "".join(handler.closing(update.result))
+                        return
                 if text:
                     yield text
                     deadline = self._loop.time() + KEEP_ALIVE_SECONDS
         finally:
-            self._watch.cancel()
+            self._disconnect_task.cancel()
+
+    def _encode(self, piece: Piece) -> str:
+        """Parse one piece of the reply, and return its server-sent events."""
+        text, self._unparsed = self._unparsed + piece.text, ""
+        if self._parser:
+            events = self._parser.feed(text, last=piece.result is not None)
+        else:
+            events = [Event("text", text)]
+        return "".join(self._handler.encode_events([e for e in events if e.text], piece))
