@@ -1,4 +1,4 @@
-"""How far each engine's next-token distribution is from the float32 model's."""
+"""The KL divergence of each engine's next-token distribution from the float32 model's."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from mtplx.model import Model
 from mtplx.models.target import ForwardBatch
 from mtplx.tuning.results import Row
 
-TOKENS, LIKELIEST = 96, 100
+TOKENS, TOP_TOKENS = 96, 100
 
 
 def _reference(model: Model) -> Any:
@@ -38,20 +38,23 @@ def _probabilities(logits: mx.array) -> Any:
     return weights / weights.sum(-1, keepdims=True)
 
 
-def _divergence(exact: Any, other: Any) -> Any:
-    """Over the listed tokens, and one bin for all the rest."""
+def _kl_divergence(exact: Any, other: Any) -> Any:
+    """KL divergence at each position, over the listed tokens and one bin for all the others."""
     p, q = (np.c_[x, 1 - x.sum(-1)].clip(1e-7) for x in (exact, other))
     return (p * np.log(p / q)).sum(-1)
 
 
 def divergences(model: Model, llama_url: str) -> Iterator[Row]:
-    """Along llama.cpp's sampled replies. Its server gives only the likeliest tokens at each
-    position, so both sides are judged on those."""
+    """The mean KL divergence of each engine, along replies that llama.cpp samples.
+
+    llama.cpp's server reports only the likeliest tokens at each position, so both engines are
+    compared on those.
+    """
     reference, target = _reference(model), model.loaded.target
     sides: dict[str, list[Any]] = {"mtplx": [], "llama.cpp": []}
     for _, text in workloads.NEW_TEXT[:6]:
         prompt = model.encode(text)
-        body = {"prompt": prompt, "n_predict": TOKENS, "n_probs": LIKELIEST, "seed": 0}
+        body = {"prompt": prompt, "n_predict": TOKENS, "n_probs": TOP_TOKENS, "seed": 0}
         body |= {"temperature": 0.7, "return_tokens": True}
         reply = json.loads(b"".join(peers.request(f"{llama_url}/completion", body)))
         steps = reply["completion_probabilities"]
@@ -67,7 +70,7 @@ def divergences(model: Model, llama_url: str) -> Iterator[Row]:
             np.take_along_axis(_probabilities(logits[len(prompt) - 1 :]), ids, -1)
             for logits in (reference(tokens), own_logits)
         )
-        sides["mtplx"] += list(_divergence(exact, ours))
-        sides["llama.cpp"] += list(_divergence(exact, theirs))
+        sides["mtplx"] += list(_kl_divergence(exact, ours))
+        sides["llama.cpp"] += list(_kl_divergence(exact, theirs))
     for name, values in sides.items():
         yield {"side": name, "tokens": len(values), "mean_KL": f"{np.mean(values):.5f}"}

@@ -1,4 +1,4 @@
-"""Where a served round's time goes, on the CPU kernels: python benchmarks/round.py [MODEL]"""
+"""Profile the server's rounds on the CPU kernels: python benchmarks/round.py [MODEL]"""
 
 import subprocess
 import sys
@@ -21,7 +21,7 @@ from mtplx.server.service import Service
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.timing import fixed
 
-# In a process of its own, so that it does not hold this one's interpreter.
+# The client runs in its own process, so that it does not compete for the server's GIL.
 CLIENT = """import json, sys, urllib.request as web
 url, mode, prompt = sys.argv[1:]
 body = {"messages": [{"role": "user", "content": prompt}], "speculative": {"mode": mode},
@@ -31,15 +31,18 @@ list(web.urlopen(web.Request(url, json.dumps(body).encode(), {"Content-Type": "a
 PARTS = ("draft", "verify", "sample", "Python", "detokenize", "HTTP")
 
 
-class Stopwatch:
-    """Adds up the rounds after a reply's first. Kernels time themselves, and the rest is Python."""
+class RoundProfiler:
+    """Sums the time of each part of the decoding rounds.
+
+    The kernels time themselves, and the remaining time is counted as Python.
+    """
 
     def __init__(self, model: mtplx.Model) -> None:
         self.spent: Counter[str] = Counter()  # nanoseconds
         self._platform, engine = model.platform, model.engine
         self._finish, self._propose = engine.finish, engine.drafters.propose
         self._ended: tuple[int, int, int, int] | None = None
-        self._own = 0  # spent reading the kernels' clocks, which a real round does not do
+        self._overhead = 0  # nanoseconds spent reading the kernels' timers
         self.http_clock: Callable[[], int] = lambda: 0
         take_pieces = OutputProcessor.take_pieces
 
@@ -58,19 +61,19 @@ class Stopwatch:
         started, seconds = time.perf_counter_ns(), kernels.library.seconds()
         sampling = seconds.pop("Sample", 0)
         reading = int(1e9 * sum(seconds.values())), int(1e9 * sampling)
-        self._own += time.perf_counter_ns() - started
+        self._overhead += time.perf_counter_ns() - started
         return reading
 
     def propose(self, budgets: Any) -> Any:
         before, drafts = self._kernels()[0], self._propose(budgets)
-        # One wait more than a real round has.
+        # A real round does not wait here. It separates the draft's time from the target's.
         self._platform.device.wait([draft.tokens for draft in drafts.values()], brief=True)
         self.spent["draft"] += self._kernels()[0] - before
         return drafts
 
     def finish(self, in_flight: InFlight) -> Any:
         outputs = self._finish(in_flight)
-        ended = (*self._kernels(), time.perf_counter_ns() - self._own, self.http_clock())
+        ended = (*self._kernels(), time.perf_counter_ns() - self._overhead, self.http_clock())
         if self._ended and not in_flight.has_prefill:
             parts = zip(("passes", "sample", "whole", "HTTP"), self._ended, ended, strict=True)
             self.spent.update({name: after - before for name, before, after in parts}, rounds=1)
@@ -91,16 +94,16 @@ def main() -> None:
     prompt = (model.encode(NEW_TEXT[0].content) * 8)[:128]
     costs = measure_costs(model, prompt, options, 10).by_rows
     print("Pass, by rows:", ", ".join(f"{n}: {s / costs[1]:.2f}x" for n, s in costs.items()))
-    watch, listener = Stopwatch(model), bind("127.0.0.1", 0)
+    profiler, listener = RoundProfiler(model), bind("127.0.0.1", 0)
     server = http_server(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
     listener.listen()
     (http := threading.Thread(target=server.run, args=[[listener]])).start()
-    watch.http_clock = lambda: time.clock_gettime_ns(time.pthread_getcpuclockid(http.ident or 0))
+    profiler.http_clock = lambda: time.clock_gettime_ns(time.pthread_getcpuclockid(http.ident or 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"
     for mode in ("ar", "mtp", "auto"):
         for _, text in NEW_TEXT[:4]:
             subprocess.run([sys.executable, "-c", CLIENT, url, mode, str(text)], check=True)
-        rows.append({"mode": mode, **watch.row()})
+        rows.append({"mode": mode, **profiler.row()})
     server.should_exit = True
     service.engine_thread.stop()
     print("Milliseconds a round. HTTP is its own thread's processor time, beside the rest.")

@@ -1,6 +1,8 @@
-"""Time and memory at ten times the prompt, the reply, the clients and the log. Linux only.
+"""Measure time and memory as the prompt, the reply, the clients and the log each grow tenfold.
 
 python benchmarks/scaling.py [options of mtplx serve]
+
+It runs only on Linux.
 """
 
 import argparse

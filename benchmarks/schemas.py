@@ -1,4 +1,4 @@
-"""Fifty schema-constrained replies: do they validate, and what do forced spans add to the head?"""
+"""Check that 50 schema-constrained replies are valid, and measure the gain from forced spans."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Start mtplx and llama.cpp on loopback, for the length of a benchmark."""
+"""Run mtplx's and llama.cpp's servers on loopback for the duration of a benchmark."""
 
 import contextlib
 import socket
@@ -21,7 +21,7 @@ class Server(NamedTuple):
     pid: int
 
     def megabytes(self, field: str) -> float:
-        """VmRSS for now, or VmHWM for the peak."""
+        """A memory figure from /proc: VmRSS for the current size, or VmHWM for the peak."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 

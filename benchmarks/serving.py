@@ -32,6 +32,8 @@ def server() -> Iterator[tuple[httpx.Client, Server]]:
 
 
 def turns() -> None:
+    """Time the first token of each turn of a conversation, with and without the prefix cache."""
+
     def ask(client: httpx.Client, label: str, messages: list[Any], **more: Any) -> Any:
         body = {"messages": messages, "max_tokens": 32, "seed": 0, **more}
         reply = client.post("/v1/chat/completions", json=body).json()
@@ -60,26 +62,27 @@ def turns() -> None:
 
 
 def soak_request(client: httpx.Client, number: int) -> str:
-    chance = random.Random(number)
-    start = 2000 * chance.randrange(20)
-    text = SOURCE[start : start + chance.randrange(10, 400)] + str(number)
-    route = chance.choice(["chat/completions", "completions", "responses", "messages"])
-    limit = chance.randrange(1, 12)
+    """Send one random request, which may be malformed or abandoned, and return its outcome."""
+    rng = random.Random(number)
+    start = 2000 * rng.randrange(20)
+    text = SOURCE[start : start + rng.randrange(10, 400)] + str(number)
+    route = rng.choice(["chat/completions", "completions", "responses", "messages"])
+    limit = rng.randrange(1, 12)
     body: dict[str, Any] = {
         "messages": [{"role": "user", "content": text}],
         "prompt": text,
         "input": text,
     }
-    body |= {"max_tokens": limit, "max_output_tokens": limit, "stream": chance.random() < 0.5}
-    body["speculative"] = chance.choice([{}, {"mode": "ar"}, {"depth": 2}, {"type": "ngram"}])
-    fate = chance.random()
-    if fate < 0.1:
+    body |= {"max_tokens": limit, "max_output_tokens": limit, "stream": rng.random() < 0.5}
+    body["speculative"] = rng.choice([{}, {"mode": "ar"}, {"depth": 2}, {"type": "ngram"}])
+    roll = rng.random()
+    if roll < 0.1:
         return str(client.post(f"/v1/{route}", content=text).status_code)
-    if fate < 0.2:
-        body[chance.choice([*body, "tools", "stop", "temperature"])] = chance.choice(
+    if roll < 0.2:
+        body[rng.choice([*body, "tools", "stop", "temperature"])] = rng.choice(
             [[{}], -3, {"a": []}, "x"]
         )
-    elif fate < 0.3:
+    elif roll < 0.3:
         with client.stream("POST", f"/v1/{route}", json={**body, "stream": True}):
             return "disconnected"
     response = client.post(f"/v1/{route}", json=body)
@@ -87,6 +90,7 @@ def soak_request(client: httpx.Client, number: int) -> str:
 
 
 def soak() -> None:
+    """Send many random requests, and report their outcomes and the server's memory."""
     with server() as (client, process), ThreadPoolExecutor(SOAK_CLIENTS) as pool:
         outcomes = Counter(pool.map(lambda n: soak_request(client, n), range(SOAK_WARM_UP)))
         warm = process.megabytes("VmRSS")

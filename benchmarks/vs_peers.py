@@ -1,4 +1,4 @@
-"""mtplx beside llama.cpp and mlx-lm on a Linux CPU: in alternation, and timed from the client.
+"""Compare mtplx with llama.cpp and mlx-lm on a Linux CPU, interleaved and timed from the client.
 
 python benchmarks/vs_peers.py --llama-server PATH --gguf Q8_0.gguf [--draft-gguf SMALL.gguf]
 
@@ -33,7 +33,8 @@ from mtplx.tuning.statistics import median
 from mtplx.types import Options, Sampling
 
 OURS, THEIRS = "mtplx plain", "llama.cpp plain"
-# Its default. On a CPU it reads prompts faster but decodes slower, so the others go without.
+# Flash attention is llama.cpp's default. On a CPU it makes prefill faster and decoding slower, so
+# the other llama.cpp variants run without it.
 FLASH = "llama.cpp flash attention"
 NGRAM = "--spec-ngram-simple-size-n", 4, "--spec-ngram-simple-size-m", 16
 WORKLOADS = {
@@ -48,15 +49,15 @@ MEMORY = np.ones((thread_count(), 2**26 // thread_count()), np.uint64)
 
 
 def bandwidth() -> float:
-    """Bytes a second that our threads can read from half a gigabyte."""
+    """Memory bandwidth in bytes per second, from reading half a gigabyte in parallel."""
     with ThreadPoolExecutor(len(MEMORY)) as pool:
         started = time.perf_counter()
         list(pool.map(np.bitwise_or.reduce, MEMORY))
         return MEMORY.nbytes / (time.perf_counter() - started)
 
 
-def in_turns(names: Sequence[str], cases: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
-    """Every side takes every case, and a different one goes first each time."""
+def interleaved(names: Sequence[str], cases: Sequence[Any], run: Callable[..., Any]) -> list[Any]:
+    """Run every engine in `names` on every case, rotating which of them goes first."""
     samples = []
     for number, case in enumerate(cases):
         order = [*names[number % len(names) :], *names[: number % len(names)]]
@@ -64,7 +65,9 @@ def in_turns(names: Sequence[str], cases: Sequence[Any], run: Callable[..., Any]
     return samples
 
 
-class Race:
+class Comparison:
+    """The running servers of both engines, and the measurements that compare them."""
+
     def __init__(self, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self.model = mtplx.load(arguments.model, quantize=arguments.quantize)
         self._ours = "--model", arguments.model, "--quantize", arguments.quantize
@@ -82,8 +85,8 @@ class Race:
         if not arguments.plain:
             variants["llama.cpp n-gram"] = "--spec-type", "ngram-simple", *NGRAM
         if draft := arguments.draft_gguf:
-            gate = "--spec-draft-n-max", 8, "--spec-draft-p-min", 0.75
-            variants["llama.cpp draft model"] = "--spec-type", "draft-simple", "-md", draft, *gate
+            limits = "--spec-draft-n-max", 8, "--spec-draft-p-min", 0.75
+            variants["llama.cpp draft model"] = "--spec-type", "draft-simple", "-md", draft, *limits
         self.urls = {OURS: self.server.url}
         self._peer = functools.partial(llama_server, arguments.llama_server, "-m", arguments.gguf)
         for name, more in variants.items():
@@ -122,16 +125,16 @@ class Race:
         for temperature in temperatures:
             for kind in kinds:
                 cases = [(prompt, temperature) for prompt in WORKLOADS[kind]]
-                samples = in_turns(list(self.sides), cases, self._speed)
+                samples = interleaved(list(self.sides), cases, self._speed)
                 limit = float(np.median(self.bandwidths[-len(samples) * len(self.sides) :]))
                 for row in self._rows(samples, text=kind, temperature=temperature):
                     share = row["tok_s"] * self.weights[row["side"].split()[0]] / limit
                     yield row | {"of_bandwidth": f"{share:.0%}"}
 
     def mlx_lm(self) -> Iterator[Row]:
-        """A dozen tokens of one prompt, since it takes a minute."""
+        """mlx-lm is so slow on a CPU that it gets only a dozen tokens of one prompt."""
         self.sides["mlx-lm"] = peers.mlx_lm_side(self.model)
-        samples = in_turns([OURS, THEIRS, "mlx-lm"], [(workloads.PROSE[0], 0)], self._speed)
+        samples = interleaved([OURS, THEIRS, "mlx-lm"], [(workloads.PROSE[0], 0)], self._speed)
         yield from self._rows(samples, text="new prose", temperature=0)
         del self.sides["mlx-lm"]
 
@@ -155,7 +158,7 @@ class Race:
 
         for length, repeats in CONTEXT_REPEATS.items():
             prompts = [source[100 * n :][:length] for n in range(repeats)]
-            samples = in_turns(list(sides), prompts, speeds)
+            samples = interleaved(list(sides), prompts, speeds)
             for index, stage in enumerate(("prefill", "decoding")):
                 picked = [
                     {name: pair[index] for name, pair in sample.items()} for sample in samples
@@ -182,7 +185,7 @@ class Race:
             list(peers.server_side(self.server.url)([*range(length)], Options(max_tokens=32)))
         cache = self.model.budget.footprint.per_token * CONTEXT / 1e6
         yield {"measure": "Server's peak MB", "value": round(self.server.megabytes("VmHWM"))}
-        yield {"measure": "Of that, the trunk", "value": round(self.weights["mtplx"] / 1e6)}
+        yield {"measure": "Of that, the target model", "value": round(self.weights["mtplx"] / 1e6)}
         yield {"measure": f"A cache of {CONTEXT} tokens", "value": round(cache)}
 
 
@@ -199,23 +202,25 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="Also write the rows here.")
     arguments, rows = parser.parse_args(), []
     with contextlib.ExitStack() as stack:
-        race = Race(arguments, stack)
+        comparison = Comparison(arguments, stack)
         cases = ([0.0], ["new prose"]) if arguments.plain else ([0.0, 0.7], list(WORKLOADS))
         parts: dict[str, Callable[[], Iterator[Row]]] = {
-            "decode": lambda: race.decode(*cases),
-            "mlx-lm": race.mlx_lm,
-            "context": race.context,
-            "quality": lambda: divergences(race.model, race.urls[THEIRS]),
-            "start": race.start,
+            "decode": lambda: comparison.decode(*cases),
+            "mlx-lm": comparison.mlx_lm,
+            "context": comparison.context,
+            "quality": lambda: divergences(comparison.model, comparison.urls[THEIRS]),
+            "start": comparison.start,
         }
-        print(f"{race.model.load_config.machine}, {thread_count()} threads.")
+        print(f"{comparison.model.load_config.machine}, {thread_count()} threads.")
         print("Speedups are over the faster form of llama.cpp's plain decoding.")
         for name in arguments.parts:
-            rows += (fresh := list(parts[name]()))
+            rows += (new_rows := list(parts[name]()))
             print()
-            print_table(fresh, [key for key in fresh[0] if not key.endswith(("_low", "_high"))])
-        if race.bandwidths:
-            print(f"\nMemory bandwidth: {np.median(race.bandwidths) / 1e9:.1f} GB/s")
+            print_table(
+                new_rows, [key for key in new_rows[0] if not key.endswith(("_low", "_high"))]
+            )
+        if comparison.bandwidths:
+            print(f"\nMemory bandwidth: {np.median(comparison.bandwidths) / 1e9:.1f} GB/s")
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
 

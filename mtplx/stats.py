@@ -18,7 +18,7 @@ def ratio(numerator: float, denominator: float) -> float:
 
 
 @dataclass
-class Tally:
+class DraftCounts:
     drafted: int = 0
     accepted: int = 0
 
@@ -26,16 +26,17 @@ class Tally:
 @dataclass(kw_only=True)
 class Stats:
     backend: str = ""
-    depth: int = 0
+    depth: int = 0  # the most draft tokens that the head may propose in a round
     ranks: int = 1
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, taken from the prefix cache
     generated_tokens: int = 0
     reasoning_tokens: int = 0
-    forwards: int = 0  # passes that produced a token, so plain decoding has one for each
-    by_source: dict[str, Tally] = field(default_factory=dict)
+    forwards: int = 0  # forward passes that produced a token; plain decoding has one per token
+    by_source: dict[str, DraftCounts] = field(default_factory=dict)
     drafting_rounds: int = 0
-    # For each place in a draft: how often all before it were accepted, and how often it was too.
+    # For each position in a draft: the rounds in which all earlier draft tokens were accepted, and
+    # the rounds in which this one was accepted too.
     reached_by_depth: list[int] = field(default_factory=list)
     accepted_by_depth: list[int] = field(default_factory=list)
     ttft_s: float = 0.0
@@ -43,41 +44,44 @@ class Stats:
     decode_tokens: int = 0  # generated in that time
 
     def count_round(self, sources: Sequence[str], accepted: int) -> None:
-        """`sources` names where each of the round's drafts came from."""
+        """Record one round. `sources` names the drafter of each of its draft tokens."""
         self.forwards += 1
-        self.drafting_rounds += bool(sources)
-        for place, source in enumerate(sources):
-            tally = self.by_source.setdefault(source, Tally())
-            tally.drafted += 1
-            tally.accepted += place < accepted
-        for place in range(min(len(sources), accepted + 1)):
-            if place == len(self.reached_by_depth):
+        if sources:
+            self.drafting_rounds += 1
+        for depth, source in enumerate(sources):
+            counts = self.by_source.setdefault(source, DraftCounts())
+            counts.drafted += 1
+            if depth < accepted:
+                counts.accepted += 1
+        for depth in range(min(len(sources), accepted + 1)):
+            if depth == len(self.reached_by_depth):
                 self.reached_by_depth.append(0)
                 self.accepted_by_depth.append(0)
-            self.reached_by_depth[place] += 1
-            self.accepted_by_depth[place] += place < accepted
+            self.reached_by_depth[depth] += 1
+            if depth < accepted:
+                self.accepted_by_depth[depth] += 1
 
     def __add__(self, other: "Stats") -> "Stats":
-        """Counts and times over both generations."""
+        """The sum of two generations' counts and times."""
         total = replace(other, by_source={})
         for name in _ADDITIVE:
             setattr(total, name, getattr(self, name) + getattr(other, name))
         for name in ("reached_by_depth", "accepted_by_depth"):
             pairs = zip_longest(getattr(self, name), getattr(other, name), fillvalue=0)
             setattr(total, name, [a + b for a, b in pairs])
-        for source, tally in [*self.by_source.items(), *other.by_source.items()]:
-            summed = total.by_source.setdefault(source, Tally())
-            summed.drafted += tally.drafted
-            summed.accepted += tally.accepted
+        for source, counts in [*self.by_source.items(), *other.by_source.items()]:
+            summed = total.by_source.setdefault(source, DraftCounts())
+            summed.drafted += counts.drafted
+            summed.accepted += counts.accepted
         return total
 
     @property
     def drafted(self) -> int:
-        return sum(tally.drafted for tally in self.by_source.values())
+        return sum(counts.drafted for counts in self.by_source.values())
 
     @property
     def accepted(self) -> int:
-        return sum(tally.accepted for tally in self.by_source.values())
+        return sum(counts.accepted for counts in self.by_source.values())
 
     @property
     def acceptance(self) -> float:
@@ -107,7 +111,7 @@ class Stats:
         names = """prompt_tokens generated_tokens forwards drafted accepted acceptance
             acceptance_by_depth tokens_per_forward mean_draft_length decode_tok_s prompt_tok_s
             ttft_s depth backend ranks cached_tokens"""
-        sources = {source: asdict(tally) for source, tally in self.by_source.items()}
+        sources = {source: asdict(counts) for source, counts in self.by_source.items()}
         return {name: getattr(self, name) for name in names.split()} | {"by_source": sources}
 
     def __str__(self) -> str:
@@ -119,7 +123,7 @@ class Stats:
 
 
 class Logprob(NamedTuple):
-    """After penalties and masks, and before temperature."""
+    """A token's log probability, after penalties and masks and before temperature."""
 
     token: int
     logprob: float

@@ -1,5 +1,6 @@
-"""Several replies that share each pass, against one alone."""
+"""The concurrency harness: throughput with continuous batching, compared with a single stream."""
 
+import math
 from dataclasses import replace
 
 from mtplx.bench.base import Bench
@@ -16,8 +17,8 @@ from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing, run_until
 STREAMS = (1, 2, 4)
 
 
-class Side:
-    """Works through every prompt, a fixed number at a time."""
+class BatchedRun:
+    """Generates a reply for every job, `streams` at a time."""
 
     def __init__(self, model: Model, jobs: list[Job], streams: int) -> None:
         self.jobs, self._streams, self._clock = jobs, streams, model.clock
@@ -28,8 +29,11 @@ class Side:
             self._batcher.add(job)
 
     def time_until(self, goal: int) -> Timing | None:
-        """Only rounds in which every stream decodes are timed. Once too few replies are left, the
-        side runs no more."""
+        """Decode until `goal` tokens have been timed in all, and return the timing of the new ones.
+
+        Only rounds in which every stream is decoding are timed. Returns None once too few replies
+        are left to fill the batch.
+        """
         before, seconds = self._timed_tokens, 0.0
         while self._timed_tokens < goal:
             run_until(self._batcher, lambda: self._is_full() or self._is_exhausted())
@@ -58,33 +62,33 @@ class Side:
 
 
 def concurrency(bench: Bench) -> list[Row]:
-    """Speeds are totals over the streams. Speedups are over one plain stream."""
+    """Speeds are totals over all streams, and speedups are over one stream of plain decoding."""
     model, counts = bench.model, sorted({1, *(bench.sizes or STREAMS)})
     prompts = [model.encode(prompt.content) for prompt in bench.mixed()] * bench.repeats
-    prompts *= -(-counts[-1] // len(prompts))
-    named, sides = {"plain": PLAIN, "auto": bench.drafting(generation_mode="auto")}, {}
+    prompts *= math.ceil(counts[-1] / len(prompts))
+    named, runs = {"plain": PLAIN, "auto": bench.drafting(generation_mode="auto")}, {}
     for streams in counts:
         for name, speculation in named.items():
             options = replace(bench.options(), speculation=speculation)
             jobs = [model.new_job(prompt, options) for prompt in prompts]
-            sides[streams, name] = Side(model, jobs, streams)
+            runs[streams, name] = BatchedRun(model, jobs, streams)
     samples: list[dict[tuple[int, str], Timing]] = []
-    bench.progress("Timing in turns")
+    bench.progress("Timing interleaved runs")
     while True:
-        turns = {
-            key: side.time_until((len(samples) + 1) * TOKENS_PER_SAMPLE * counts[-1] // 2)
-            for key, side in sides.items()
+        timings = {
+            key: run.time_until((len(samples) + 1) * TOKENS_PER_SAMPLE * counts[-1] // 2)
+            for key, run in runs.items()
         }
-        if not (sample := {key: turn for key, turn in turns.items() if turn}):
+        if not (sample := {key: timing for key, timing in timings.items() if timing}):
             break
         samples.append(sample)
     rows = []
-    for (streams, name), side in sides.items():
+    for (streams, name), run in runs.items():
         pairs = [
-            (ours.sequence, solo.sequence)
-            for ours, solo in zip(side.jobs, sides[1, "plain"].jobs, strict=True)
+            (batched.sequence, alone.sequence)
+            for batched, alone in zip(run.jobs, runs[1, "plain"].jobs, strict=True)
         ]
-        total = sum((job.output.stats for job in side.jobs), Stats())
+        total = sum((job.output.stats for job in run.jobs), Stats())
         rows.append(
             {
                 "streams": streams,
@@ -97,7 +101,8 @@ def concurrency(bench: Bench) -> list[Row]:
                 "acceptance": total.acceptance,
                 "tokens_per_forward": total.tokens_per_forward,
                 "same_text": all(
-                    ours.tokens == solo.tokens[: len(ours.tokens)] for ours, solo in pairs
+                    batched.tokens == alone.tokens[: len(batched.tokens)]
+                    for batched, alone in pairs
                 ),
             }
         )

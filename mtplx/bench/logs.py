@@ -1,4 +1,4 @@
-"""Compare configurations from our logs and llama-server's."""
+"""Compare configurations from the logs of mtplx and llama-server."""
 
 import io
 import re
@@ -11,18 +11,18 @@ from mtplx.stats import ratio
 from mtplx.tuning.results import Row
 from mtplx.types import OptionError
 
-MAX_LINE_LENGTH = 4096  # characters; longer ones are read in parts, and hold no figures of ours
+MAX_LINE_LENGTH = 4096  # characters; a longer line is read in parts, and is never one that we parse
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _COUNT = r"(\d{1,15})"
-_N = r"(\d{1,15}(?:[.,]\d{1,15})?)"
+_DECIMAL = r"(\d{1,15}(?:[.,]\d{1,15})?)"
 # Each pattern runs to the end of its last figure, so a line that was cut off matches nothing.
-_OURS = re.compile(
-    rf"MTP acceptance \d+% \({_COUNT}/{_COUNT}\) \| [\d.]+ tok/s \({_COUNT} in {_N} s\)"
+_MTPLX_REQUEST = re.compile(
+    rf"MTP acceptance \d+% \({_COUNT}/{_COUNT}\) \| [\d.]+ tok/s \({_COUNT} in {_DECIMAL} s\)"
     rf" \| {_COUNT} drafts \| first token [\d.]+ s \| (model=.*);"
 )
-_LLAMA_TIME = re.compile(rf"(?<!prompt )eval time = +{_N} ms / +{_COUNT} (?:tokens|runs)")
+_LLAMA_TIME = re.compile(rf"(?<!prompt )eval time = +{_DECIMAL} ms / +{_COUNT} (?:tokens|runs)")
 _LLAMA_DRAFTS = re.compile(
-    rf"draft acceptance(?: rate)? = +{_N} \( *{_COUNT} accepted / +{_COUNT} generated\)"
+    rf"draft acceptance(?: rate)? = +{_DECIMAL} \( *{_COUNT} accepted / +{_COUNT} generated\)"
     rf"(?:, mean len = +(\d{{1,15}}[.,]\d\d))?"
 )
 
@@ -34,8 +34,8 @@ class Totals:
     seconds: float = 0.0
     drafted: int = 0
     accepted: int = 0
-    rounds: float = 0.0  # that had drafts, where the log tells
-    drafted_in_rounds: int = 0
+    rounds: float = 0.0  # rounds that had drafts, in requests whose log line gives that number
+    drafted_in_rounds: int = 0  # the draft tokens of those rounds
 
     def add_request(self, tokens: int, seconds: float) -> None:
         self.requests += 1
@@ -64,10 +64,13 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _read(path: Path) -> dict[str, Totals]:
-    """Ours say their configuration on each line; a llama-server log counts as one."""
+    """Totals for each configuration in a log.
+
+    Each mtplx line names its configuration, and a llama-server log counts as one.
+    """
     found: dict[str, Totals] = {}
     for line in _lines(path):
-        if match := _OURS.search(line):
+        if match := _MTPLX_REQUEST.search(line):
             totals = found.setdefault(match[6], Totals())
             totals.add_request(int(match[3]), _number(match[4]))
             totals.add_drafts(int(match[1]), int(match[2]), int(match[5]))
@@ -86,7 +89,7 @@ def _read(path: Path) -> dict[str, Totals]:
 
 
 def compare(paths: Sequence[Path]) -> list[Row]:
-    """A row for each configuration in each log, with its speed over the first row's."""
+    """A row for each configuration in each log, with its speedup over the first row."""
     rows: list[Row] = []
     for path in paths:
         for configuration, totals in _read(path).items():

@@ -1,4 +1,4 @@
-"""Harnesses that vary one thing, with every setting taking turns on the same replies."""
+"""Benchmark harnesses that vary one thing. The settings are interleaved on the same replies."""
 
 import argparse
 import inspect
@@ -29,18 +29,20 @@ def depth_sweep(bench: Bench) -> list[Row]:
 def drafter_sweep(bench: Bench) -> list[Row]:
     """`auto` against each fixed depth and against n-grams alone, on each kind of text."""
     depths = bench.swept_depths() if bench.model.files.head_kind else []
-    named = {"plain": PLAIN} | {f"depth {depth}": fixed(bench.model, depth) for depth in depths}
-    named["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
-    named["auto"] = bench.drafting(generation_mode="auto")
+    settings_by_name = {"plain": PLAIN} | {
+        f"depth {depth}": fixed(bench.model, depth) for depth in depths
+    }
+    settings_by_name["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
+    settings_by_name["auto"] = bench.drafting(generation_mode="auto")
     kinds = bench.workloads("code", "prose", "refactor", "recital")
-    runs = {kind: bench.run(list(named.values()), prompts) for kind, prompts in kinds}
+    runs = {kind: bench.run(list(settings_by_name.values()), prompts) for kind, prompts in kinds}
     rows = [
         {"workload": kind, "drafter": name, **run.row(setting)}
         for kind, run in runs.items()
-        for name, setting in named.items()
+        for name, setting in settings_by_name.items()
     ]
     samples = [sample for run in runs.values() for sample in run.samples]
-    for name, setting in named.items():
+    for name, setting in settings_by_name.items():
         first, *rest = (run.benchmark.records[setting].total for run in runs.values())
         same = all(row["same_text"] for row in rows if row["drafter"] == name)
         whole = setting_row(samples, setting, sum(rest, first))
@@ -70,12 +72,15 @@ def sampling_sweep(bench: Bench) -> list[Row]:
 
 
 def context_sweep(bench: Bench) -> list[Row]:
-    """One question after more and more source code."""
+    """Ask one question after increasing amounts of source code."""
     model, options = bench.model, bench.options()
-    tokenizer, room = model.loaded.tokenizer, model.context_window - (options.max_tokens or 0)
-    contexts = bench.sizes or [context for context in CONTEXTS if context <= room]
-    if not contexts or max(contexts) > room:
-        raise OptionError(f"With room for the reply, the context can be at most {room} tokens.")
+    tokenizer, max_context = (
+        model.loaded.tokenizer,
+        model.context_window - (options.max_tokens or 0),
+    )
+    contexts = bench.sizes or [context for context in CONTEXTS if context <= max_context]
+    if not contexts or max(contexts) > max_context:
+        raise OptionError(f"To fit the reply, the context can be at most {max_context} tokens.")
     filler = tokenizer.encode(SOURCE + inspect.getsource(argparse), special_tokens=False)
     question = next((p.content for p in bench.prompts if isinstance(p.content, str)), CODE[0])
     settings = [fixed(model, depth) for depth in bench.swept_depths()]
@@ -92,26 +97,22 @@ def context_sweep(bench: Bench) -> list[Row]:
 
 
 def length_sweep(bench: Bench) -> list[Row]:
-    """The wall clock along one reply that runs on past its end token."""
-    lengths, named = sorted(bench.sizes or LENGTHS), {"plain": PLAIN}
+    """Measure the elapsed time at several points of one reply that ignores its end token."""
+    lengths, settings_by_name = sorted(bench.sizes or LENGTHS), {"plain": PLAIN}
     if bench.model.files.head_kind:
-        named["head"] = bench.head_at_depth()
-    named["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
-    named["auto"] = bench.drafting(generation_mode="auto")
+        settings_by_name["head"] = bench.head_at_depth()
+    settings_by_name["ngram"] = bench.drafting(generation_mode="auto", spec_type="ngram")
+    settings_by_name["auto"] = bench.drafting(generation_mode="auto")
     options = bench.options(max_tokens=lengths[-1], ignore_eos=True)
-    run = replace(bench, repeats=1).run(list(named.values()), bench.mixed()[:1], options)
+    run = replace(bench, repeats=1).run(list(settings_by_name.values()), bench.mixed()[:1], options)
     plain, rows = _wall_clock(run, PLAIN), []
-    for name, setting in named.items():
+    for name, setting in settings_by_name.items():
         clock, total = _wall_clock(run, setting), run.benchmark.records[setting].total
-        behind = [n for n in range(min(len(clock), len(plain))) if clock[n] > plain[n]]
-        break_even = None if behind[-1:] == [len(clock) - 1] else max(behind, default=-1) + 2
+        break_even = _break_even(clock, plain)
         for length in (n for n in lengths if n <= min(len(clock), len(plain))):
-            done = accumulate(
-                (sample[PLAIN].tokens for sample in run.samples if PLAIN in sample), initial=1
-            )
-            samples = [
-                sample for sample, before in zip(run.samples, done, strict=False) if before < length
-            ]
+            plain_tokens = (sample[PLAIN].tokens for sample in run.samples if PLAIN in sample)
+            starts = accumulate(plain_tokens, initial=1)
+            samples = [s for s, start in zip(run.samples, starts, strict=False) if start < length]
             timings = {"ttft_s": clock[0], "wall_s": clock[length - 1], "break_even": break_even}
             rows.append(
                 {
@@ -124,8 +125,18 @@ def length_sweep(bench: Bench) -> list[Row]:
     return rows
 
 
+def _break_even(clock: list[float], plain: list[float]) -> int | None:
+    """The reply length from which `clock` is never behind `plain`, or None if it ends behind."""
+    behind = [n for n in range(min(len(clock), len(plain))) if clock[n] > plain[n]]
+    if not behind:
+        return 1
+    if behind[-1] == len(clock) - 1:
+        return None
+    return behind[-1] + 2  # the next token, counted from 1
+
+
 def _wall_clock(run: Run, setting: Speculation) -> list[float]:
-    """When each token arrived, with a turn's time spread evenly over its tokens."""
-    turns = [sample[setting] for sample in run.samples if setting in sample]
-    gaps = [seconds / tokens for tokens, seconds in turns for _ in range(tokens)]
+    """The time at which each token arrived. Each sample's time is spread evenly over its tokens."""
+    timings = [sample[setting] for sample in run.samples if setting in sample]
+    gaps = [seconds / tokens for tokens, seconds in timings for _ in range(tokens)]
     return list(accumulate(gaps, initial=run.benchmark.records[setting].stats[0].ttft_s))

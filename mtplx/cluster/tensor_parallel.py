@@ -1,5 +1,4 @@
-"""The target model on rank 0, which broadcasts what it does, and the loop in which the other ranks
-repeat it.
+"""The target model on rank 0, and the loop in which the other ranks repeat what it does.
 
 Each message is a list of commands: the cache operations since the last message, and then usually a
 forward pass. Commands refer to caches and snapshots by id. Drafting, sampling and the output layer

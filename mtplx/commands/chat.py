@@ -1,3 +1,5 @@
+"""The `mtplx chat` command."""
+
 import contextlib
 import sys
 from typing import Any
@@ -5,7 +7,7 @@ from typing import Any
 import click
 
 from mtplx.commands import shared
-from mtplx.commands.run import answer
+from mtplx.commands.run import stream_reply
 from mtplx.types import ContextError, Message
 
 
@@ -21,8 +23,8 @@ def chat(system: str | None, **given: Any) -> None:
     model = shared.load(given)
     from mtplx.replies import whole_reply
 
-    opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    history = opening
+    initial_history: list[Message] = [{"role": "system", "content": system}] if system else []
+    history = initial_history
     click.echo(f"{model.name}. /clear starts again; /exit leaves.", err=True)
     while True:
         try:
@@ -32,13 +34,13 @@ def chat(system: str | None, **given: Any) -> None:
         if line in ("/exit", "/quit"):
             return
         if line == "/clear":
-            history = opening
+            history = initial_history
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            messages = [*history, {"role": "user", "content": line}]
             try:
-                prompt = model.encode(asked)
-                reply = answer(model, prompt)
-                history = [*asked, whole_reply(model.tokenizer, prompt, reply.text)]
+                prompt = model.encode(messages)
+                reply = stream_reply(model, prompt)
+                history = [*messages, whole_reply(model.tokenizer, prompt, reply.text)]
             except KeyboardInterrupt:
                 click.echo("\nStopped. That turn is forgotten.", err=True)
             except ContextError as error:

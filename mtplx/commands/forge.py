@@ -1,3 +1,5 @@
+"""The `mtplx forge` command."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -39,11 +41,11 @@ def forge(
 
     out = out.expanduser()
     check_destination(out, force)
-    own = read_prompts(prompts) if prompts else []
+    user_prompts = read_prompts(prompts) if prompts else []
     load_config = shared.load_config(given)
     try:
         with output.progress() as progress:
-            card = job.forge(load_config, out, minutes, own, keep_work, progress)
+            card = job.forge(load_config, out, minutes, user_prompts, keep_work, progress)
     except KeyboardInterrupt:
         click.echo("Stopped. Run the same command again to resume.", err=True)
         raise

@@ -1,3 +1,5 @@
+"""The `mtplx inspect` command."""
+
 from typing import Any
 
 import click

@@ -1,3 +1,5 @@
+"""The `mtplx models` command."""
+
 import click
 
 from mtplx.commands import output, shared
@@ -26,4 +28,7 @@ def models(as_json: bool) -> None:
         }
         for pack in all_packs()
     ]
-    output.print_json({"models": rows}) if as_json else output.print_table(rows, COLUMNS)
+    if as_json:
+        output.print_json({"models": rows})
+    else:
+        output.print_table(rows, COLUMNS)

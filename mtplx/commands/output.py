@@ -33,7 +33,7 @@ FORMATS = {
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file must not drive the terminal."""
+    """Replace control characters, so that a model or a file cannot control the terminal."""
     return _CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text
 
 
@@ -42,13 +42,10 @@ def print_json(value: Any) -> None:
 
 
 def cell(row: Mapping[str, Any], column: str) -> str:
+    """Format one table cell, with its confidence interval if the row has one."""
     value, form = row.get(column), FORMATS.get(column, "{}")
-    if value is None or (
-        column == "acceptance"
-        and not value
-        and row.get("tokens_per_forward") == 1
-        and not row.get("depth")
-    ):
+    is_plain_decoding = row.get("tokens_per_forward") == 1 and not row.get("depth")
+    if value is None or (column == "acceptance" and not value and is_plain_decoding):
         return "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
@@ -78,12 +75,15 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> No
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[..., None]]:
-    """A bar on a terminal, and otherwise a line for each stage. No thread redraws it, since that
-    would disturb the timings."""
+    """Yield a function that reports progress.
+
+    It draws a bar on a terminal, and otherwise prints a line for each stage. No background thread
+    redraws the bar, since that would disturb timings.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    console, stages = Console(stderr=True), [""]
+    console, last_stage = Console(stderr=True), ""
     columns = TextColumn("{task.description}", markup=False), BarColumn()
     shown = console.is_terminal
     with Progress(
@@ -92,6 +92,7 @@ def progress() -> Iterator[Callable[..., None]]:
         task = bar.add_task("", total=None)
 
         def report(stage: str, share: float | None = None) -> None:
+            nonlocal last_stage
             if shown:
                 bar.update(
                     task,
@@ -100,8 +101,8 @@ def progress() -> Iterator[Callable[..., None]]:
                     completed=share,
                     refresh=True,
                 )
-            elif stage != stages[0]:
+            elif stage != last_stage:
                 click.echo(stage, err=True)
-            stages[0] = stage
+            last_stage = stage
 
         yield report

@@ -1,3 +1,5 @@
+"""The `mtplx pull` command."""
+
 from typing import Any
 
 import click
@@ -16,4 +18,7 @@ def pull(name: str | None, force: bool, as_json: bool, **given: Any) -> None:
     if not files.head_kind:
         click.echo(files.no_head(), err=True)
     result = {"model": files.pack.name, "folder": folder, "head": files.head_kind}
-    output.print_json(result) if as_json else click.echo(folder)
+    if as_json:
+        output.print_json(result)
+    else:
+        click.echo(folder)

@@ -1,3 +1,5 @@
+"""The `mtplx report` command."""
+
 from pathlib import Path
 
 import click
@@ -15,4 +17,7 @@ def report(logs: tuple[Path, ...], as_json: bool) -> None:
     from mtplx.bench.logs import compare
 
     rows = compare(logs)
-    output.print_json({"rows": rows}) if as_json else output.print_table(rows, COLUMNS)
+    if as_json:
+        output.print_json({"rows": rows})
+    else:
+        output.print_table(rows, COLUMNS)

@@ -1,3 +1,5 @@
+"""The `mtplx run` command."""
+
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from mtplx.model import Model, Prompt
 
 
-def answer(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = True) -> Result:
+def stream_reply(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = True) -> Result:
     """Stream a reply to standard output, then its statistics to standard error."""
     for piece in model.stream(prompt, raw=raw):
         if show:
@@ -32,7 +34,7 @@ def answer(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = Tru
 def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
     """Stream one answer to PROMPT, or to standard input."""
     if prompt is None:
-        if cluster.join():  # mlx.launch never closes it
+        if cluster.join():  # mlx.launch never closes standard input
             raise OptionError("With several ranks, give the prompt as an argument.")
         if sys.stdin.isatty():
             click.echo("Type a prompt, then Ctrl-D.", err=True)
@@ -40,14 +42,14 @@ def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
         prompt = prompt if raw else prompt.strip()
     if not (prompt if raw else prompt.strip()):
         raise OptionError("The prompt is empty. Give it as an argument or on standard input.")
-    result = answer(shared.load(given), prompt, raw, show=not as_json)
+    result = stream_reply(shared.load(given), prompt, raw, show=not as_json)
     if as_json:
-        logprobs = (
-            {"logprobs": [entry._asdict() for entry in result.logprobs]} if result.logprobs else {}
-        )
-        reply = {
+        reply: dict[str, Any] = {
             "text": result.text,
             "tokens": result.tokens,
             "finish_reason": result.finish_reason,
+            "stats": result.stats.to_dict(),
         }
-        print_json({**reply, "stats": result.stats.to_dict(), **logprobs})
+        if result.logprobs:
+            reply["logprobs"] = [entry._asdict() for entry in result.logprobs]
+        print_json(reply)

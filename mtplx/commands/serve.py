@@ -1,3 +1,5 @@
+"""The `mtplx serve` command."""
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def server_settings(given: Mapping[str, Any]) -> "ServerSettings":
-    """The server's flags over its variables over the config file."""
+    """The server's settings. Flags override variables, which override the config file."""
     from mtplx.settings.config_file import read_config
     from mtplx.settings.precedence import merge
     from mtplx.settings.schema import ServerSettings

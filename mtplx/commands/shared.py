@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MODEL_SETTINGS = ("load", "drafting", "sampling", "reply")
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-# The shell completes it; the command says what is wrong with it.
+# A path that the shell can complete. Click does not check it, so the command's own error is shown.
 PATH = click.Path(path_type=Path, readable=False)
 prompts_option = click.option(
     "--prompts", type=PATH, metavar="FILE", help="Your own, as text or JSON Lines."
@@ -29,14 +29,16 @@ prompts_option = click.option(
 
 
 def completer(metavar: str) -> Callable[..., list[CompletionItem]]:
-    """For the shell, from what the help shows."""
+    """A shell completion callback for a flag, based on the metavar that its help shows."""
 
     def complete(context: click.Context, parameter: object, typed: str) -> list[CompletionItem]:
         words = metavar.split("|") if "|" in metavar else []
         if metavar == "NAME":
             words = sorted(path.parent.name for path in PACKS.glob("*/pack.toml"))
         found = [CompletionItem(w) for w in words if w.startswith(typed) and not w.isupper()]
-        return found or [CompletionItem(typed, "file")] * (metavar in ("NAME", "FILE"))
+        if not found and metavar in ("NAME", "FILE"):
+            return [CompletionItem(typed, "file")]
+        return found
 
     return complete
 
@@ -113,7 +115,11 @@ def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":
 
 
 def on_rank_zero(command: Callable[..., None]) -> Callable[..., None]:
-    """Under `mlx.launch`, the other ranks load their shares and follow until the command ends."""
+    """Run `command` on rank 0 only.
+
+    Under `mlx.launch`, the other ranks load their shards and repeat rank 0's forward passes until
+    it ends.
+    """
 
     @functools.wraps(command)
     def lead_or_follow(**arguments: Any) -> None:
@@ -139,7 +145,9 @@ def load(given: Mapping[str, Any], advise: bool = True) -> "Model":
         config = load_config(given, communicator=cluster.join())
         from mtplx.model import Model
 
-        gc.freeze()  # or each full collection walks through every library; the model stays outside
+        # Keep imported modules out of full collections. The model is loaded afterwards, so that it
+        # can still be collected.
+        gc.freeze()
         model = Model(config)
     finally:
         gc.enable()

@@ -1,4 +1,4 @@
-"""The model answers prompts in batches, and its state at every position is kept."""
+"""Generate training data: the model's answers to prompts, with its hidden states."""
 
 import itertools
 import time
@@ -14,7 +14,7 @@ from mtplx.engine.round.engine import Engine
 from mtplx.engine.scheduling.batcher import Batcher
 from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.engine.sequence import Sequence
-from mtplx.forge.examples import Example, Stored
+from mtplx.forge.examples import Example, StoredExample
 from mtplx.forge.prompts import HELD_OUT_EVERY
 from mtplx.forge.start import aux_layers
 from mtplx.forge.teacher import Teacher
@@ -27,12 +27,13 @@ ANSWER_TOKENS = 256
 MAX_PROMPT_TOKENS = 1024
 MAX_HELD_OUT = 48
 MIN_BATCH, MAX_BATCH = 4, 64
-ANSWER_SECONDS = 60  # an interrupt loses the answers under way, so a batch should take no longer
-PROBE_TOKENS = 64
+ANSWER_SECONDS = 60  # the target time for a batch, since an interrupt loses unfinished answers
+PREFILL_PROBE_TOKENS = 64
 # Low temperatures resemble greedy text; higher ones cover more of the language.
 TEMPERATURES = (0.1, 0.4, 0.7)
 
-Prompts = Callable[[int, bool], Iterator[list[int]]]  # from a seed, and whether held out
+# Takes a seed and whether the prompts are to be held out, and yields tokenized prompts.
+Prompts = Callable[[int, bool], Iterator[list[int]]]
 
 
 @dataclass
@@ -43,15 +44,15 @@ class _Answer:
 
 
 class DataGenerator:
-    def __init__(self, model: Model, prompts: Prompts, done: list[Stored]) -> None:
-        """It goes on from the answers that are `done`, with other prompts."""
+    def __init__(self, model: Model, prompts: Prompts, done: list[StoredExample]) -> None:
+        """Continue after the answers that are already `done`, using different prompts."""
         target = Teacher.of(model.loaded).target
         layers = aux_layers(len(target.layers))
         self._model, self._answers = model, dict[Sequence, _Answer]()
-        self.started, self._prompts = len(done), prompts(len(done), False)
+        self.num_started, self._prompts = len(done), prompts(len(done), False)
         first = len([example for example in done if example.held_out])
         self._held_out = itertools.islice(prompts(0, True), first, MAX_HELD_OUT)
-        self.tok_s = self._measure_prefill(min(PROBE_TOKENS, model.context_window - 1))
+        self.tok_s = self._measure_prefill(min(PREFILL_PROBE_TOKENS, model.context_window - 1))
         self.token_bytes = 2 * target.args.hidden_size * (1 + len(layers))
         batch_size = min(MAX_BATCH, max(MIN_BATCH, self.tok_s * ANSWER_SECONDS // ANSWER_TOKENS))
         self._batcher = Batcher(
@@ -61,14 +62,14 @@ class DataGenerator:
         )
 
     def _measure_prefill(self, tokens: int) -> float:
-        """Its tokens a second, which a batch of answers cannot beat."""
+        """Prefill speed in tokens per second, an upper bound on that of batched decoding."""
         for _ in range(2):
             started = time.perf_counter()
             self._model.generate_afresh([0] * tokens, Options(max_tokens=1))
         return tokens / (time.perf_counter() - started)
 
     def _add_prompt(self) -> None:
-        number, self.started = self.started, self.started + 1
+        number, self.num_started = self.num_started, self.num_started + 1
         held_out = None if number % HELD_OUT_EVERY else next(self._held_out, None)
         temperature = 0 if held_out else TEMPERATURES[number % len(TEMPERATURES)]
         sampling = Sampling(temperature=temperature, top_k=20, seed=number)
@@ -82,39 +83,45 @@ class DataGenerator:
             answer = self._answers[output.sequence]
             if output.sequence.num_computed == len(output.hidden.final):
                 answer.states.clear()  # after a preemption, everything is computed again
-            answer.states.append(_states(output.hidden))
+            answer.states.append(_stack_states(output.hidden))
             self._model.platform.device.dispatch(answer.states[-1:])
 
     def step(self) -> list[Example]:
-        """One round. Returns the answers that it ended."""
+        """Run one round, and return the answers that finished in it."""
         # One prompt at a time, so that the answers do not all end together.
         if not self._batcher.waiting and all(s.is_decoding for s in self._batcher.running):
             self._add_prompt()
         for _, event in self._batcher.step():
             if isinstance(event, Exception):
                 raise event
-        return self._take([s for s, answer in self._answers.items() if answer.job.has_ended])
+        return self._take_examples(
+            [s for s, answer in self._answers.items() if answer.job.has_ended]
+        )
 
     def finish(self) -> list[Example]:
-        """The answers under way, as far as they have got."""
+        """Stop generating, and return the unfinished answers as far as they have got."""
         self._batcher.drain()
-        examples = self._take(list(self._answers))
+        examples = self._take_examples(list(self._answers))
         self._batcher.close()
         return examples
 
-    def _take(self, sequences: list[Sequence]) -> list[Example]:
+    def _take_examples(self, sequences: list[Sequence]) -> list[Example]:
         examples = []
         for sequence in sequences:
             answer, prompt_length = self._answers.pop(sequence), len(sequence.request.prompt)
             num_states = sum(map(len, answer.states))
-            if num_states > prompt_length > 1:  # or there is nothing to draft
+            if num_states > prompt_length > 1:  # a shorter answer has nothing to draft
                 tokens = np.array(sequence.tokens[: num_states + 1])
                 states = to_numpy(mx.concatenate(answer.states))
                 examples.append(Example(tokens, states, prompt_length, answer.held_out))
         return examples
 
 
-def _states(hidden: HiddenStates) -> mx.array:
-    """Auxiliary states are stored normalised, as the head reads them, or they could overflow."""
+def _stack_states(hidden: HiddenStates) -> mx.array:
+    """The final and auxiliary hidden states as [rows, 1 + aux layers, width], in float16.
+
+    The auxiliary states could overflow float16, so they are normalised first, as the head does when
+    it reads them.
+    """
     aux = [mx.fast.rms_norm(state, None, 1e-6) for _, state in sorted(hidden.aux.items())]
     return mx.stack([hidden.final, *aux], axis=1).astype(mx.float16)

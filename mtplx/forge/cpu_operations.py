@@ -1,4 +1,4 @@
-"""The C++ training kernels, given gradients that MLX can follow."""
+"""The C++ training kernels, wrapped as MLX functions with custom gradients."""
 
 import itertools
 from collections.abc import Callable
@@ -26,8 +26,8 @@ def _differentiable(forward: Function, backward: Callable[..., Any]) -> Function
 class CpuTrainingOps(TrainingOps):
     def __init__(self, library: ModuleType) -> None:
         self._library = library
-        flips = itertools.product((False, True), repeat=2)
-        self._products = {flip: self._product(*flip) for flip in flips}
+        layouts = itertools.product((False, True), repeat=2)
+        self._products = {layout: self._product(*layout) for layout in layouts}
         self._softmax = _differentiable(
             library.softmax, lambda x, grad, y: library.softmax_gradient(y, grad)
         )
@@ -39,21 +39,22 @@ class CpuTrainingOps(TrainingOps):
             ),
         )
 
-    def _product(self, a_flipped: bool, b_flipped: bool) -> Function:
+    def _product(self, a_transposed: bool, b_transposed: bool) -> Function:
         gemm = self._library.gemm
 
         def backward(inputs: list[mx.array], grad: mx.array, _: mx.array) -> Any:
             a, b = inputs
-            return (
-                gemm(b, grad, b_flipped, True)
-                if a_flipped
-                else gemm(grad, b, False, not b_flipped),
-                gemm(grad, a, True, a_flipped)
-                if b_flipped
-                else gemm(a, grad, not a_flipped, False),
-            )
+            if a_transposed:
+                grad_a = gemm(b, grad, b_transposed, True)
+            else:
+                grad_a = gemm(grad, b, False, not b_transposed)
+            if b_transposed:
+                grad_b = gemm(grad, a, True, a_transposed)
+            else:
+                grad_b = gemm(a, grad, not a_transposed, False)
+            return grad_a, grad_b
 
-        return _differentiable(lambda a, b: gemm(a, b, a_flipped, b_flipped), backward)
+        return _differentiable(lambda a, b: gemm(a, b, a_transposed, b_transposed), backward)
 
     def _norm(self, eps: float) -> Function:
         library = self._library
@@ -81,9 +82,9 @@ class CpuTrainingOps(TrainingOps):
         return rows
 
     def adapt(self, module: Any) -> None:
-        replace_modules(module, self._faster)
+        replace_modules(module, self._replacement)
 
-    def _faster(self, stock: Any) -> Any:
+    def _replacement(self, stock: Any) -> Any:
         if type(stock) is nn.Linear:
             return Replaced(stock, lambda m, x: self.matmul(x, m.weight, (False, True)))
         if type(stock) is nn.RMSNorm:

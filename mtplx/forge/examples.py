@@ -1,4 +1,4 @@
-"""A model's answers with its states at every position, kept on disk and read as needed."""
+"""Training examples: the model's answers with their hidden states, stored on disk in shards."""
 
 import json
 import shutil
@@ -13,23 +13,24 @@ from mtplx.files import replacing, write_atomically
 
 class Example(NamedTuple):
     tokens: Any  # [length]
-    states: Any  # [length - 1, 1 + taps, width] in float16: the final hidden state, then the taps
+    # At each position, the final hidden state and then the auxiliary ones, in float16.
+    states: Any  # [length - 1, 1 + aux layers, width]
     prompt_length: int
     held_out: bool = False
 
 
-class Stored(NamedTuple):
+class StoredExample(NamedTuple):
     """An example whose states are still on disk."""
 
     tokens: Any
     prompt_length: int
     held_out: bool
     file: Path
-    start: int
+    start: int  # its first row in that file
 
     @property
     def rows(self) -> int:
-        """How many drafts it teaches."""
+        """The number of positions at which the head is trained to draft."""
         return len(self.tokens) - self.prompt_length - 1
 
     def read(self) -> Example:
@@ -38,7 +39,7 @@ class Stored(NamedTuple):
 
 
 def add_shard(folder: Path, examples: list[Example]) -> None:
-    """A shard appears whole or not at all."""
+    """Write `examples` as a new shard, atomically."""
     partial = folder / "partial"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -49,16 +50,21 @@ def add_shard(folder: Path, examples: list[Example]) -> None:
     partial.replace(folder / f"shard-{len(list(folder.glob('shard-*'))):05}")
 
 
-def stored_in(folder: Path) -> Iterator[Stored]:
+def stored_in(folder: Path) -> Iterator[StoredExample]:
     for shard in sorted(folder.glob("shard-*")):
         start = 0
         for tokens, prompt_length, held_out in json.loads((shard / "examples.json").read_text()):
-            yield Stored(np.array(tokens), prompt_length, held_out, shard / "states.npy", start)
+            yield StoredExample(
+                np.array(tokens), prompt_length, held_out, shard / "states.npy", start
+            )
             start += len(tokens) - 1
 
 
-def tokens_by_frequency(examples: list[Stored], vocabulary: int) -> Any:
-    """Token ids, the most used first. Low ids get a start, since BPE merges common text first."""
+def tokens_by_frequency(examples: list[StoredExample], vocabulary: int) -> Any:
+    """All token ids, sorted by the number of answers that use them, highest first.
+
+    A prior favours low ids, because BPE gives those to common text.
+    """
     used = np.concatenate([np.unique(e.tokens[e.prompt_length :]) for e in examples])
     prior = 10_000 / (np.arange(vocabulary) + 1000)
     return np.argsort(-(np.bincount(used, minlength=vocabulary) + prior), kind="stable")

@@ -9,7 +9,10 @@ class TrainingOps:
     def matmul(
         self, a: mx.array, b: mx.array, transposed: tuple[bool, bool] = (False, False)
     ) -> mx.array:
-        """Both sides have the same leading axes."""
+        """Multiply `a` by `b`, each transposed as `transposed` says.
+
+        Their leading axes must match.
+        """
         a, b = (x.swapaxes(-1, -2) if t else x for x, t in zip((a, b), transposed, strict=True))
         return a @ b
 
@@ -17,7 +20,7 @@ class TrainingOps:
         return mx.softmax(x, axis=-1)
 
     def output_rows(self, output: Any, ids: mx.array) -> mx.array:
-        """Those tokens' rows of an output layer, in float32."""
+        """The rows of an output layer for the tokens `ids`, dequantized to float32."""
         rows: mx.array = output.weight[ids]
         if "scales" in output:
             parts = [output[name][ids] for name in ("scales", "biases") if name in output]
@@ -26,4 +29,4 @@ class TrainingOps:
         return rows.astype(mx.float32)
 
     def adapt(self, module: Any) -> None:
-        """Make a float32 module quick to differentiate, with the same parameters."""
+        """Make a float32 module train faster, without changing its parameters."""

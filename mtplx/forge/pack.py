@@ -1,4 +1,4 @@
-"""Write a trained head as a pack, with its card."""
+"""Write a trained head as a model pack, with a model card."""
 
 import json
 from dataclasses import dataclass
@@ -24,12 +24,14 @@ HEAD_FILE, CARD_FILE, PACK_FILE = FILES = ("mtp.safetensors", "README.md", "pack
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
-    trunk: str
+class ModelCard:
+    """How a head was made and how well it drafts. The fields are the keys of `forge --json`."""
+
+    trunk: str  # the target model
     prompts: str
     answers: int
     tokens: int
-    passes: float  # over those tokens
+    passes: float  # epochs over those tokens
     minutes: float
     machine: str
     held_out: int
@@ -38,49 +40,63 @@ class Card:
     draft_temperature: float
 
     def __str__(self) -> str:
-        rows = [
-            f"| {name} | {' | '.join(f'{share:.1%}' for share in by_depth)} | {per_pass:.2f} |"
-            for name, (by_depth, per_pass) in self.acceptance.items()
-        ]
+        """The card as Markdown."""
+        drafts = [f"Draft {number}" for number in range(1, DEPTH + 1)]
+        table = [["Head", *drafts, "Tokens per forward pass"], ["---"] * (DEPTH + 2)]
+        for precision, (by_depth, tokens_per_forward) in self.acceptance.items():
+            rates = [f"{rate:.1%}" for rate in by_depth]
+            table.append([precision, *rates, f"{tokens_per_forward:.2f}"])
         lines = [
-            f"# An MTP head for {_literal(self.trunk)}\n",
-            "Made by `mtplx forge`. Give this folder to any mtplx command as `--model`.\n",
-            f"- Data: the model's own {self.answers:,} answers to {self.prompts}, "
-            f"{self.tokens:,} tokens in all, each learnt from {self.passes:.1f} times.",
-            f"- Time: {self.minutes:.1f} minutes on {self.machine}.",
-            "- Licence: the head is derived from that model, whose licence applies to it.\n",
-            f"Greedy acceptance on {self.held_out} held-out prompts from the same source, in "
-            f"rounds of {DEPTH} drafts, each given\nthose before it. The file is int8.\n",
-            f"| Head | {' | '.join(f'Draft {n + 1}' for n in range(DEPTH))} | Tokens a pass |",
-            "|---" * (DEPTH + 2) + "|",
+            f"# An MTP head for {_markdown_code(self.trunk)}",
+            "",
+            "`mtplx forge` made this pack. Give its folder to any mtplx command as `--model`.",
+            "",
+            f"- The head was trained for {self.passes:.1f} epochs on the model's own "
+            f"{self.answers:,} answers to {self.prompts}, which hold {self.tokens:,} tokens.",
+            f"- Forging took {self.minutes:.1f} minutes on {self.machine}.",
+            "- The head is derived from the model, so the model's licence applies to it.",
+            "",
+            f"The table gives greedy acceptance rates on {self.held_out} held-out prompts from the "
+            f"same source, with {DEPTH} draft tokens in each round.",
+            "Each rate counts only the rounds whose earlier draft tokens were accepted. "
+            "The head is stored in int8.",
+            "",
+            *(f"| {' | '.join(cells)} |" for cells in table),
         ]
-        return "\n".join([*lines, *rows, ""])
+        return "\n".join(lines) + "\n"
 
 
-def _literal(text: str) -> str:
+def _markdown_code(text: str) -> str:
     return "`" + " ".join(text.replace("`", "'").split()) + "`"
 
 
-def rounded(weights: Weights, bits: int) -> Weights:
-    """What the matrices become at that many bits."""
+def quantized_copy(weights: Weights, bits: int) -> Weights:
+    """The weights after each matrix is quantized to `bits` and dequantized again."""
 
-    def through(name: str, weight: mx.array) -> mx.array:
+    def round_trip(name: str, weight: mx.array) -> mx.array:
         if weight.ndim < 2 or not (size := group_size_for(weight)):
             return weight
         codes, scales, biases = quantize(name, weight.astype(mx.float16), bits).values()
         return mx.dequantize(codes, scales, biases, size, bits).astype(mx.float32)
 
-    return {name: through(name, weight) for name, weight in weights.items()}
+    return {name: round_trip(name, weight) for name, weight in weights.items()}
 
 
-def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: Card) -> None:
-    """Qwen's tensor names, with matrices in int8. pack.toml comes last, and makes it a pack."""
+def write_pack(
+    folder: Path, model: Model, weights: Weights, draft_vocabulary: Any, card: ModelCard
+) -> None:
+    """Write the head under Qwen's tensor names, with its matrices in int8.
+
+    pack.toml is written last, so an incomplete folder is never taken for a pack.
+    """
     args, files = Teacher.of(model.loaded).target.args, model.files
-    tensors = {"draft_vocab": mx.array(np.sort(common), mx.int32)}
+    tensors = {"draft_vocab": mx.array(np.sort(draft_vocabulary), mx.int32)}
     for name, weight in weights.items():
         if weight.ndim == 2:
             tensors |= quantize(f"mtp.{name}", weight.astype(mx.float16), 8)
-        else:  # the head's states are normalised when they are fed back, so scaling them is safe
+        else:
+            # These two calibrate the logits. The scale does not affect later draft steps, because
+            # the head normalises a hidden state that is fed back to it.
             scaled = name in ("norm.weight", "copy_bonuses")
             tensors[f"mtp.{name}"] = weight * card.confidence_scale if scaled else weight
     metadata = {
@@ -93,9 +109,13 @@ def write_pack(folder: Path, model: Model, weights: Weights, common: Any, card: 
         mx.save_safetensors(str(fresh), tensors, metadata)
     write_atomically(folder / CARD_FILE, str(card))
     table = {
-        **{"format": PACK_FORMAT, "trunk": card.trunk, "head": HEAD_FILE},
+        "format": PACK_FORMAT,
+        "trunk": card.trunk,
+        "head": HEAD_FILE,
         "quantize": str(files.bits or "none"),
-        **{"mtp_depth_max": DEPTH, "mtp_depth_default": 2},
-        **{"draft_temperature": card.draft_temperature, "sampling": files.sampling},
+        "mtp_depth_max": DEPTH,
+        "mtp_depth_default": 2,
+        "draft_temperature": card.draft_temperature,
+        "sampling": files.sampling,
     }
     write_atomically(folder / PACK_FILE, tomli_w.dumps(table))

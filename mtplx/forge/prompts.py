@@ -150,7 +150,10 @@ def _standard_library() -> tuple[list[str], list[str]]:
 
 
 def _built_in(words: list[str], seed: int) -> Iterator[list[Message]]:
-    """An endless, repeatable stream, half of it code. `words` add odd topics."""
+    """An endless, repeatable stream of prompts, half of them about code.
+
+    `words` supply unusual topics.
+    """
     rng = random.Random(seed)
     tasks, sources = _standard_library()
     slots = {
@@ -166,18 +169,21 @@ def _built_in(words: list[str], seed: int) -> Iterator[list[Message]]:
 
 
 def built_in(tokenizer: Tokenizer, seed: int, held_out: bool) -> Iterator[list[int]]:
-    """A prompt's text decides which side it is on, so none is on both."""
+    """Tokenized built-in prompts.
+
+    A hash of its text decides whether a prompt is held out, so none is also trained on.
+    """
     pieces = (tokenizer.decode([token]) for token in range(min(len(tokenizer.wrapped), 20_000)))
     words = [piece.strip() for piece in pieces if re.fullmatch(r" [a-z]{6,}", piece)]
     for number, messages in enumerate(_built_in(words or ["things"], seed)):
         if (zlib.crc32(json.dumps(messages[-1]).encode()) % HELD_OUT_EVERY == 0) == held_out:
-            # Or a model that reasons would never reach its answer.
+            # Thinking is off for half, or a reasoning model would never reach its answer.
             text = tokenizer.render(messages, effort="none" if number % 2 else None)
             yield tokenizer.encode(text, special_tokens=False)
 
 
-def own(prompts: Sequence[list[int]], seed: int, held_out: bool) -> Iterator[list[int]]:
-    """The user's distinct prompts. Those for training come round again; the others do not."""
+def from_user(prompts: Sequence[list[int]], seed: int, held_out: bool) -> Iterator[list[int]]:
+    """The user's prompts. Training prompts repeat endlessly, and held-out ones are given once."""
     order = random.Random(0).sample(prompts, len(prompts))
     if held_out:
         return iter(order[::HELD_OUT_EVERY])

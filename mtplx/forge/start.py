@@ -1,4 +1,4 @@
-"""A new head's size, and the weights that it starts from."""
+"""The shape and the initial weights of a new head."""
 
 import time
 from collections.abc import Iterator
@@ -6,59 +6,69 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
-from mtplx.forge.examples import Stored
+from mtplx.forge.examples import StoredExample
 from mtplx.forge.operations import TrainingOps
 from mtplx.forge.teacher import Teacher
 from mtplx.forge.unroll import Batch, make_batch
 from mtplx.models.families.llama import head_block
 from mtplx.models.heads.mtp import HeadModule
 
-TAPS = (0.5, 0.75)  # of the trunk's depth
-MLP_RATIO = 1.6  # to the trunk's width
-START_BONUSES = (0.0, 0.2, 1.5, 2.4, 3.0, 3.4, 3.8, 4.5)
+AUX_LAYER_FRACTIONS = (0.5, 0.75)  # of the target model's layers
+MLP_RATIO = 1.6  # the head's MLP width over the target model's hidden size
+INITIAL_COPY_BONUSES = (0.0, 0.2, 1.5, 2.4, 3.0, 3.4, 3.8, 4.5)
 RIDGE = 0.5  # times the number of inputs
 CHUNK_TOKENS = 4096
 
 
 def aux_layers(layers: int) -> tuple[int, ...]:
-    return tuple(sorted({max(0, round(layers * share) - 1) for share in TAPS}))
+    """The target model's layers whose outputs the head reads as auxiliary hidden states."""
+    return tuple(sorted({max(0, round(layers * fraction) - 1) for fraction in AUX_LAYER_FRACTIONS}))
 
 
-def new_head(model: Teacher, examples: list[Stored], training: TrainingOps) -> HeadModule:
-    """Half the trunk's attention and a narrow MLP: in the same time it learns from more tokens."""
+def new_head(model: Teacher, examples: list[StoredExample], ops: TrainingOps) -> HeadModule:
+    """A head with half the target model's attention heads and a narrow MLP.
+
+    A smaller head trains on more tokens in the same time.
+    """
     args = model.target.args
     kv_heads = max(1, args.num_key_value_heads // 2)
     heads = kv_heads * (args.num_attention_heads // args.num_key_value_heads)
     mx.random.seed(0)
     block = head_block(args, 64 * round(MLP_RATIO * args.hidden_size / 64), heads, kv_heads)
-    taps = len(aux_layers(len(model.target.layers)))
-    head = HeadModule(block, args.hidden_size, args.rms_norm_eps, taps)
-    head.copy_bonuses = mx.array(START_BONUSES)
-    training.adapt(head)
+    num_aux = len(aux_layers(len(model.target.layers)))
+    head = HeadModule(block, args.hidden_size, args.rms_norm_eps, num_aux)
+    head.copy_bonuses = mx.array(INITIAL_COPY_BONUSES)
+    ops.adapt(head)
     for linear in (block.self_attn.o_proj, block.mlp.down_proj):
         linear.weight = mx.zeros_like(linear.weight)
     batch = next(_batches(model, examples))
     rows, norms = batch.answers, [head.pre_fc_norm_embedding, head.pre_fc_norm_hidden]
-    inputs = [rows.embedded, rows.hidden, *rows.taps]
+    inputs = [rows.embedded, rows.hidden, *rows.aux_states]
     for norm, x in zip([*norms, *head.tap_norms], inputs, strict=True):
         norm.weight = mx.rsqrt(norm(x).square().mean(0) + 1e-3)  # every input at the same scale
         norm.freeze()
-    head.norm.weight = mx.sqrt(batch.wanted.square().mean(0) + 1e-6)
+    head.norm.weight = mx.sqrt(batch.target_states.square().mean(0) + 1e-6)
     mx.eval(head.parameters())
     return head
 
 
-def regress(head: HeadModule, model: Teacher, examples: list[Stored], seconds: float) -> None:
-    """Make the input matrices the best linear guess at the next state, in closed form, from as
-    much data as it can read in `seconds`."""
-    training, deadline = model.operations, time.monotonic() + seconds
+def fit_input_matrices(
+    head: HeadModule, model: Teacher, examples: list[StoredExample], seconds: float
+) -> None:
+    """Fit the head's input matrices to predict the next hidden state, by ridge regression.
+
+    It uses as many examples as it can read in `seconds`.
+    """
+    ops, deadline = model.operations, time.monotonic() + seconds
     gram, moments = mx.array(0.0), mx.array(0.0)
     for batch in _batches(model, examples):
         rows = batch.answers
-        taps = [norm(tap) for norm, tap in zip(head.tap_norms, rows.taps, strict=True)]
-        x = mx.concatenate([head.halves(rows.embedded, rows.hidden), *taps], axis=-1)
-        gram += training.matmul(x, x, (True, False))
-        moments += training.matmul(x, batch.wanted / head.norm.weight, (True, False))
+        aux_states = [
+            norm(state) for norm, state in zip(head.tap_norms, rows.aux_states, strict=True)
+        ]
+        x = mx.concatenate([head.halves(rows.embedded, rows.hidden), *aux_states], axis=-1)
+        gram += ops.matmul(x, x, (True, False))
+        moments += ops.matmul(x, batch.target_states / head.norm.weight, (True, False))
         mx.eval(gram, moments)
         if time.monotonic() > deadline:
             break
@@ -69,7 +79,7 @@ def regress(head: HeadModule, model: Teacher, examples: list[Stored], seconds: f
     head.fc.weight, head.tap_fc.weight = (mx.array(np.ascontiguousarray(p)) for p in parts)
 
 
-def _batches(model: Teacher, examples: list[Stored]) -> Iterator[Batch]:
+def _batches(model: Teacher, examples: list[StoredExample]) -> Iterator[Batch]:
     count = max(1, CHUNK_TOKENS // max(len(e.tokens) for e in examples))
     for start in range(0, len(examples), count):
         yield make_batch([e.read() for e in examples[start : start + count]], model.target.embed)

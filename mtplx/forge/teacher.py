@@ -1,4 +1,4 @@
-"""The model that a head learns from."""
+"""The target model that a head is distilled from."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Distil the trunk into a head, a step at a time."""
+"""Train a head by distillation from the target model."""
 
 import random
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from mlx.optimizers import Adam
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mtplx.forge.examples import Stored
+from mtplx.forge.examples import StoredExample
 from mtplx.forge.muon import Muon
 from mtplx.forge.start import new_head
 from mtplx.forge.teacher import Teacher
@@ -21,30 +21,34 @@ LOSS_VOCABULARY = 1536  # the most frequent tokens; each batch adds its own
 TEMPERATURE = 0.8
 AGREEMENT_SHARE = 0.7  # of the loss on tokens; the rest is cross-entropy
 FEATURE_WEIGHT = 5.0
-# The input matrices start near their best, and the layer starts from nothing.
+# Learning rates. The input matrices start close to their optimum, and the layer starts untrained.
 INPUT_RATE, LAYER_RATE, GAIN_RATE, BONUS_RATE = 6e-4, 2e-3, 5e-3, 2e-2
 WEIGHT_DECAY = 0.1
 WARMUP_STEPS = 10
-CHAIN_FROM = 0.6  # of the time: from then on the head also trains on its own output
+MULTI_STEP_FROM = 0.6  # from this fraction of the time, the head also trains on its own output
 
 
 class Trainer:
-    def __init__(self, model: Teacher, examples: list[Stored], frequent: Any) -> None:
-        """`frequent` holds token ids, the most used first."""
-        self._model, self._examples, self._frequent = model, examples, frequent[:LOSS_VOCABULARY]
-        self._training = training = model.operations
-        self.head = new_head(model, examples, training)
+    def __init__(self, model: Teacher, examples: list[StoredExample], frequent_ids: Any) -> None:
+        """`frequent_ids` holds token ids, with the most frequent first."""
+        self._model, self._examples, self._frequent_ids = (
+            model,
+            examples,
+            frequent_ids[:LOSS_VOCABULARY],
+        )
+        self._ops = ops = model.operations
+        self.head = new_head(model, examples, ops)
         self.steps = self.rows = 0
         self._optimizers: dict[str, Any] = {
-            "input": Muon(training, INPUT_RATE, WEIGHT_DECAY),
-            "layer": Muon(training, LAYER_RATE, WEIGHT_DECAY),
+            "input": Muon(ops, INPUT_RATE, WEIGHT_DECAY),
+            "layer": Muon(ops, LAYER_RATE, WEIGHT_DECAY),
             "gain": Adam(GAIN_RATE, [0.9, 0.95], bias_correction=True),
             "bonus": Adam(BONUS_RATE, [0.9, 0.95], bias_correction=True),
         }
         self._rates = {name: float(each.learning_rate) for name, each in self._optimizers.items()}
 
     def state(self) -> Weights:
-        """All that another trainer needs to go on."""
+        """The weights, optimizer state and counters from which `restore` resumes training."""
         optimizers = {name: each.state for name, each in self._optimizers.items()}
         state = {"head": self.head.parameters(), "optimizers": optimizers}
         return dict(tree_flatten(state)) | {"counts": mx.array([self.steps, self.rows])}
@@ -57,45 +61,54 @@ class Trainer:
         self.steps, self.rows = state["counts"].tolist()
 
     def step(self, progress: float) -> float:
-        """`progress` is the share of the time gone. Returns how often first drafts agreed."""
+        """Train on one batch, and return how often the first draft matched the target model.
+
+        `progress` is the fraction of the training time that has passed.
+        """
         examples = [stored.read() for stored in self._next_examples()]
         batch = make_batch(examples, self._model.target.embed)
-        ids = np.union1d(self._frequent, np.concatenate([e.tokens for e in examples]))
+        ids = np.union1d(self._frequent_ids, np.concatenate([e.tokens for e in examples]))
         levels = np.concatenate([copy_levels(e, ids) for e in examples])
-        gradients, agreement = self._gradients(batch, ids, levels, 1 + (progress >= CHAIN_FROM))
+        depth = 2 if progress >= MULTI_STEP_FROM else 1
+        gradients, agreement = self._gradients(batch, ids, levels, depth)
         self.steps, self.rows = self.steps + 1, self.rows + len(levels)
         self._apply(gradients, min(1, self.steps / WARMUP_STEPS) * (1 - progress))
         return agreement
 
-    def _next_examples(self) -> list[Stored]:
+    def _next_examples(self) -> list[StoredExample]:
         examples = self._examples
         mean_length = sum(len(e.tokens) for e in examples) / len(examples)
         count = min(len(examples), max(1, round(BATCH_TOKENS / mean_length)))
         epoch, index = divmod(self.steps, len(examples) // count)
-        return random.Random(epoch).sample(examples, len(examples))[index * count :][:count]
+        shuffled = random.Random(epoch).sample(examples, len(examples))
+        return shuffled[index * count : (index + 1) * count]
 
     def _gradients(self, batch: Batch, ids: Any, levels: Any, depth: int) -> tuple[Weights, float]:
-        """Of a loss with three terms, for the trunk's distribution p and the head's q:
-        cross-entropy, -log sum(p q) and the squared error of the hidden state."""
-        model, matmul, softmax = self._model, self._training.matmul, self._training.softmax
+        """The gradients of the loss, and how often the first draft matched the target model.
+
+        With p the target model's distribution and q the head's, the loss has three terms:
+        cross-entropy, -log sum(p q), and the squared error of the predicted hidden state.
+        """
+        model, matmul, softmax = self._model, self._ops.matmul, self._ops.softmax
         output = model.operations.output_rows(model.target.output, mx.array(ids)) / TEMPERATURE
         bonus = mx.array(np.take(np.array(self.head.copy_bonuses) / TEMPERATURE, levels))
-        scores = matmul(batch.wanted, output, (False, True))
+        scores = matmul(batch.target_states, output, (False, True))
         teacher = softmax(scores) * (1 - AGREEMENT_SHARE)
-        mse_weight = 2 * FEATURE_WEIGHT / (batch.wanted.var(0).sum() + 1e-6)
+        mse_weight = 2 * FEATURE_WEIGHT / (batch.target_states.var(0).sum() + 1e-6)
 
         def surrogate(parameters: Any) -> tuple[mx.array, ...]:
-            """Not that loss, but it has the same gradient, and needs no logarithms."""
+            """A function that has the same gradient as the loss, and needs no logarithms."""
             self.head.update(parameters)
-            total, first = mx.array(0.0), list[mx.array]()
-            for predicted in unroll(self.head, batch, depth, self._training):
+            total, first_step = mx.array(0.0), list[mx.array]()
+            for predicted in unroll(self.head, batch, depth, self._ops):
                 fixed = mx.stop_gradient(predicted)
                 logits = matmul(fixed, output, (False, True)) + bonus
                 errors = softmax(logits) - teacher - AGREEMENT_SHARE * softmax(logits + scores)
-                grad = matmul(errors, output) + mse_weight * (fixed - batch.wanted)
+                grad = matmul(errors, output) + mse_weight * (fixed - batch.target_states)
                 total += (predicted * mx.stop_gradient(grad)).sum() / (len(fixed) * depth)
-                first = first or [logits, errors]
-            return total, *first
+                if not first_step:
+                    first_step = [logits, errors]
+            return total, *first_step
 
         (_, logits, errors), tree = mx.value_and_grad(surrogate)(self.head.trainable_parameters())
         mx.eval(tree, logits, errors, scores)
@@ -105,15 +118,17 @@ class Trainer:
         agreed = np.asarray(logits).argmax(-1) == np.asarray(scores).argmax(-1)
         return gradients, float(agreed.mean())
 
-    def _apply(self, gradients: Weights, share: float) -> None:
+    def _apply(self, gradients: Weights, rate_factor: float) -> None:
         for kind, optimizer in self._optimizers.items():
-            optimizer.learning_rate = self._rates[kind] * share
-            own = [(name, g) for name, g in gradients.items() if _kind_of(name) == kind]
+            optimizer.learning_rate = self._rates[kind] * rate_factor
+            own = [(name, g) for name, g in gradients.items() if _optimizer_for(name) == kind]
             optimizer.update(self.head, tree_unflatten(own))
         mx.eval(self.state())
 
 
-def _kind_of(name: str) -> str:
+def _optimizer_for(name: str) -> str:
     if name == "copy_bonuses":
         return "bonus"
-    return "gain" if "norm" in name else "layer" if name.startswith("layers.") else "input"
+    if "norm" in name:
+        return "gain"
+    return "layer" if name.startswith("layers.") else "input"

@@ -29,8 +29,10 @@ def check_destination(out: Path, overwrite: bool) -> None:
 
 
 class Work:
+    """The state of a forge job that lasts from one run to the next."""
+
     def __init__(self, folder: Path, identity: str, started: float) -> None:
-        """`identity` stands for the model and the prompts; `started` is when this run began."""
+        """`identity` is a hash of the model and prompts. `started` is when this run began."""
         self.folder, self.checkpoint = folder, folder / "checkpoint.safetensors"
         self._file = folder / PROGRESS
         fresh: dict[str, Any] = {
@@ -49,40 +51,43 @@ class Work:
                 "it, or choose another --out."
             )
         seconds: float = self._state["seconds"]
-        self._zero = started - seconds
+        self._start_time = started - seconds
 
     @property
     def spent(self) -> float:
-        """Seconds, over all runs, less what interrupts have lost."""
-        return float(time.monotonic() - self._zero)
+        """The seconds spent over all runs, not counting work that an interrupt lost."""
+        return float(time.monotonic() - self._start_time)
 
     @property
     def trained_from(self) -> float | None:
-        """When the current spell of training began, if there is a checkpoint of it."""
+        """The value of `spent` when the current training phase began, if it has a checkpoint."""
         began: float | None = self._state["trained_from"]
         return began if self.checkpoint.exists() else None
 
     def answer_until(self, seconds: float) -> float | None:
-        """When it will have spent `seconds` on answers, or None if it has and is training. A larger
-        budget than before ends a spell of training, and the next goes on from its checkpoint."""
+        """The value of `spent` at which the job will have generated answers for `seconds` in all.
+
+        Returns None if it already has, and is training. A larger budget than before ends the
+        current training phase, and the next one continues from its checkpoint.
+        """
         began, trained = self.trained_from, float(self._state["trained_before"])
         if began is not None:
             if began >= trained + seconds:
                 return None
             trained += self.spent - began
-            self.note(trained_from=None, trained_before=trained)
+            self.save_progress(trained_from=None, trained_before=trained)
         return trained + seconds
 
-    def note(self, **changes: Any) -> None:
+    def save_progress(self, **changes: Any) -> None:
         self._state |= {"seconds": self.spent, **changes}
         write_atomically(self._file, json.dumps(self._state))
 
-    def save(self, state: Weights, trained_from: float) -> None:
+    def save_checkpoint(self, state: Weights, trained_from: float) -> None:
         with replacing(self.checkpoint) as fresh:
             mx.save_safetensors(str(fresh), state)
-        self.note(trained_from=trained_from)
+        self.save_progress(trained_from=trained_from)
 
-    def check_room(self, needed: float) -> None:
+    def check_disk_space(self, needed: float) -> None:
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise OptionError(
                 f"This may take {needed / 1e9:.1f} GB of disk, and {self.folder.parent} has "
@@ -92,6 +97,7 @@ class Work:
 
 @contextlib.contextmanager
 def claim(out: Path, identity: str, started: float) -> Iterator[Work]:
+    """Lock the work folder in `out`, so that two jobs cannot use it at once."""
     folder = out / FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:

@@ -1,7 +1,8 @@
-"""Text repeats itself, so a head may favour the tokens that followed the same words before.
+"""The copy bonus, with which a forged head favours tokens that followed the same words earlier.
 
-A token's level is 0 if the context lacks it. Otherwise it is 1 plus the longest run of the
-context's last tokens, up to MAX_MATCH_LENGTH, that it has come after.
+The bonus depends on a token's copy level. The level is 0 if the token is not in the context.
+Otherwise it is 1 plus the length of the longest suffix of the context, up to MAX_MATCH_LENGTH, that
+the token has followed before.
 """
 
 import mlx.core as mx

@@ -1,4 +1,4 @@
-"""Swap the modules within a loaded model."""
+"""Replace modules inside a loaded model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 
 class Replaced(nn.Module):
-    """A stock module's parameters and children, with a faster way to call them."""
+    """Keeps a stock module's parameters and children, but runs `call(module, *inputs)`."""
 
     def __init__(self, stock: Any, call: Callable[..., mx.array], **attributes: Any) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class Replaced(nn.Module):
 
 
 def replace_modules(tree: Any, choose: Callable[[Any], Any]) -> None:
-    """Put `choose(module)` in place of each module within, the innermost first."""
+    """Replace each module inside `tree` with `choose(module)`, starting with the innermost."""
     for key, child in list(tree.items() if isinstance(tree, dict) else enumerate(tree)):
         if isinstance(child, dict | list):
             replace_modules(child, choose)

@@ -1,6 +1,6 @@
 """Sampling in plain MLX: Gumbel-max, with noise that depends on (seed, position, token) alone.
 
-Users' seeded text rests on this hash. It must never change, here or in the kernels.
+The text that a seed gives depends on this hash, so it must never change, here or in the kernels.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class SamplingParams(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
-    key: int
+    key: int  # from `noise_key`
 
 
 def noise_key(seed: int, position: int) -> int:
@@ -43,9 +43,9 @@ def _scramble(x: mx.array) -> mx.array:
 
 def split_keys(keys: Sequence[int]) -> tuple[mx.array, mx.array]:
     """The low and the high words, each [keys, 1]."""
-    return mx.array([[k & 0xFFFFFFFF] for k in keys], mx.uint32), mx.array(
-        [[k >> 32] for k in keys], mx.uint32
-    )
+    low = mx.array([[key & 0xFFFFFFFF] for key in keys], mx.uint32)
+    high = mx.array([[key >> 32] for key in keys], mx.uint32)
+    return low, high
 
 
 def uniform(low: mx.array, high: mx.array, ids: mx.array) -> mx.array:
@@ -58,34 +58,37 @@ def gumbel(low: mx.array, high: mx.array, ids: mx.array) -> mx.array:
     return -mx.log(-mx.log(uniform(low, high, ids)))
 
 
-def _filter(logits: mx.array, draw: SamplingParams) -> mx.array:
-    """Tempered scores, -inf where a token is cut. Tokens that tie with a survivor survive."""
+def _filter(logits: mx.array, params: SamplingParams) -> mx.array:
+    """Apply temperature, top-k, top-p and min-p, giving -inf to each token that they exclude.
+
+    A token that ties with a kept token is kept too.
+    """
     scores = logits - logits.max(axis=-1, keepdims=True)
-    if draw.temperature == 0:
+    if params.temperature == 0:
         return mx.where(scores == 0, 0.0, -mx.inf)
-    scores = scores / draw.temperature
-    floor = mx.log(mx.array(draw.min_p, mx.float32))
-    if 0 < draw.top_k < scores.shape[-1]:
-        kth = mx.topk(scores, draw.top_k).min(axis=-1, keepdims=True)
+    scores = scores / params.temperature
+    threshold = mx.log(mx.array(params.min_p, mx.float32))
+    if 0 < params.top_k < scores.shape[-1]:
+        kth = mx.topk(scores, params.top_k).min(axis=-1, keepdims=True)
         scores = mx.where(scores >= kth, scores, -mx.inf)
-    if draw.top_p < 1:
+    if params.top_p < 1:
         ranked = -mx.sort(-scores)
         mass_above = mx.cumsum(mx.softmax(ranked, axis=-1), axis=-1, inclusive=False)
-        nucleus = mx.where(mass_above < draw.top_p, ranked, 0.0)
-        floor = mx.maximum(floor, nucleus.min(axis=-1, keepdims=True))
-    return mx.where(scores >= floor, scores, -mx.inf)
+        nucleus = mx.where(mass_above < params.top_p, ranked, 0.0)
+        threshold = mx.maximum(threshold, nucleus.min(axis=-1, keepdims=True))
+    return mx.where(scores >= threshold, scores, -mx.inf)
 
 
-def _runs(
+def _group_rows(
     logits: mx.array, params: Sequence[SamplingParams]
 ) -> list[tuple[mx.array, list[SamplingParams]]]:
-    """Neighbouring rows that differ only in their noise, so that they share each operation."""
-    runs, start = [], 0
-    for _, group in groupby(params, key=lambda draw: draw._replace(key=0)):
-        alike = list(group)
-        runs.append((logits[start : start + len(alike)].astype(mx.float32), alike))
-        start += len(alike)
-    return runs
+    """Group consecutive rows that differ only in their noise key, to sample them together."""
+    groups, start = [], 0
+    for _, group in groupby(params, key=lambda row: row._replace(key=0)):
+        group_params = list(group)
+        groups.append((logits[start : start + len(group_params)].astype(mx.float32), group_params))
+        start += len(group_params)
+    return groups
 
 
 def sample(
@@ -94,12 +97,17 @@ def sample(
     ids: mx.array | None = None,
     noise: Callable[..., mx.array] = gumbel,
 ) -> tuple[mx.array, mx.array]:
-    """Each row's token and confidence. `ids` names the columns of a trimmed vocabulary."""
+    """Sample a token from each row, and return the tokens and the rows' confidences.
+
+    Confidence is the top probability among the CONFIDENCE_CANDIDATES highest logits. If the logits
+    cover only part of the vocabulary, `ids` gives each column's token.
+    """
     columns = []
-    for scores, alike in _runs(logits, params):
-        if alike[0].temperature > 0:
-            names = mx.arange(logits.shape[-1]) if ids is None else ids
-            scores = _filter(scores, alike[0]) + noise(*split_keys([d.key for d in alike]), names)
+    for scores, group_params in _group_rows(logits, params):
+        if group_params[0].temperature > 0:
+            token_ids = mx.arange(logits.shape[-1]) if ids is None else ids
+            low, high = split_keys([row.key for row in group_params])
+            scores = _filter(scores, group_params[0]) + noise(low, high, token_ids)
         columns.append(scores.argmax(axis=-1))
     chosen = mx.concatenate(columns).astype(mx.int32)
     top = mx.topk(logits.astype(mx.float32), min(CONFIDENCE_CANDIDATES, logits.shape[-1]))
@@ -108,5 +116,7 @@ def sample(
 
 def distribution(logits: mx.array, params: Sequence[SamplingParams]) -> mx.array:
     """The probabilities that `sample` draws from, in the shape of `logits`."""
-    filtered = [_filter(scores, alike[0]) for scores, alike in _runs(logits, params)]
+    filtered = [
+        _filter(scores, group_params[0]) for scores, group_params in _group_rows(logits, params)
+    ]
     return mx.softmax(mx.concatenate(filtered), axis=-1)

@@ -15,17 +15,17 @@ from mtplx.types import MtplxError
 
 
 class LazyDevice(Device):
-    """Lets modules be built and checked against their tensors, but leaves those on disk."""
+    """Never evaluates weights, so that a model can be built and checked without reading them."""
 
     def materialize(self, module: Any) -> None:
         pass
 
 
-def _head(files: ModelFiles, machine: Machine) -> dict[str, Any] | None:
+def _describe_head(files: ModelFiles, machine: Machine) -> dict[str, Any] | None:
     source = files.head
     if source is None:
-        small = files.draft_model
-        return {"kind": files.head_kind, "files": [small.name]} if small else None
+        draft_model = files.draft_model
+        return {"kind": files.head_kind, "files": [draft_model.name]} if draft_model else None
     names, bits = " ".join(source.names), source.bits
     forms = {"switch_mlp": "MLX", "experts.gate_up_proj": "fused", "experts.0.": "per expert"}
     encoding = norm_encoding(source, source.load()) if "pre_fc_norm" in names else None
@@ -43,6 +43,7 @@ def _head(files: ModelFiles, machine: Machine) -> dict[str, Any] | None:
 
 
 def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
+    """The facts that `mtplx inspect` prints, including any problems with loading the model."""
     checkpoint, config = files.checkpoint, files.checkpoint.text_config
     shards, problems, head = checkpoint.shards(), [], None
     stored = sum(path.stat().st_size for path in shards)
@@ -54,7 +55,7 @@ def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
     if not files.head_kind:
         problems.append(files.no_head())
     try:
-        head = _head(files, machine)
+        head = _describe_head(files, machine)
         loader.load(files, stock_platform(LazyDevice()))
     except MtplxError as error:
         problems.append(str(error))

@@ -1,4 +1,4 @@
-"""From a model's name to its files, and the defaults that they set. No weights are read."""
+"""Find or download the files of a model and its head. No weights are read."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from mtplx.types import DFLASH, MAX_DEPTH, MAX_DRAFTS, MTP, SIMPLE, ModelError
 
 DEFAULT_DEPTH_MAX = 3
 DRAFTER_BITS = 8  # of a draft model or a block drafter
-WORKING_MEMORY = GIB  # beyond the weights, the least that a short conversation needs
+WORKING_MEMORY = GIB  # the least that a short conversation needs besides the weights
 FALLBACK_CONTEXT = 4096
 
 
@@ -23,14 +23,17 @@ def is_quantized(config: Config) -> bool:
 
 
 def memory_needed(config: Config, stored_bytes: int, bits: int | None) -> int:
-    """Weights that we quantize are taken to be stored in 16 bits."""
-    shrink = (bits + 0.5) / 16 if bits and not is_quantized(config) else 1
-    return int(stored_bytes * shrink) + WORKING_MEMORY
+    """An estimate in bytes.
+
+    Weights that are quantized at load are assumed to be stored in 16 bits.
+    """
+    size_factor = (bits + 0.5) / 16 if bits and not is_quantized(config) else 1
+    return int(stored_bytes * size_factor) + WORKING_MEMORY
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A model whose files are here but not yet in memory, and the defaults that they set."""
+    """A model's files on this machine, not yet loaded, and the defaults that they set."""
 
     pack: Pack
     checkpoint: Checkpoint
@@ -47,7 +50,7 @@ class ModelFiles:
 
     @property
     def depth_max(self) -> int:
-        """The pack's cap is for its MTP head; other drafters have none but their own."""
+        """The most draft tokens in a round. The pack's cap applies only to its MTP head."""
         if self.head and self.head_kind == DFLASH:
             return min(MAX_DRAFTS, dflash.block_size(self.head.config) - 1)
         return MAX_DEPTH if self.draft_model else self._depth("mtp_depth_max", DEFAULT_DEPTH_MAX)
@@ -62,14 +65,14 @@ class ModelFiles:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """The pack's, over upstream's runtime file's, over the model's own."""
+        """Default sampling settings.
+
+        The pack overrides mtplx_runtime.json, which overrides generation_config.json.
+        """
         stated = {**self.checkpoint.generation, **(self.checkpoint.runtime.get("sampler") or {})}
-        own = {
-            k: stated[k]
-            for k in type(self.pack.file.sampling).model_fields
-            if stated.get(k) is not None
-        }
-        return own | self.pack.file.sampling.model_dump(exclude_none=True)
+        keys = type(self.pack.file.sampling).model_fields
+        from_checkpoint = {key: stated[key] for key in keys if stated.get(key) is not None}
+        return from_checkpoint | self.pack.file.sampling.model_dump(exclude_none=True)
 
     @property
     def context_window(self) -> int:
@@ -100,6 +103,7 @@ class ModelFiles:
         return family_for(config).head_bits(config, on_gpu)
 
     def no_head(self) -> str:
+        """The message that explains why this model has no head."""
         why = family_for(self.checkpoint.config).why_no_head(self.checkpoint)
         return f"{self.pack.name} has no MTP head. {why}"
 
@@ -141,22 +145,22 @@ def locate(
 
 
 def _separate_head(name: str, target: Checkpoint) -> tuple[HeadSource | None, Checkpoint | None]:
-    """A head, or else a whole model to draft with."""
+    """Resolve --head to either a head or a draft model. The other one is None."""
     family = family_for(target.config)
     converts = family.converts_heads
-    if converts and (kept := converted.find(name)):
-        return kept, None
+    if converts and (cached := converted.find(name)):
+        return cached, None
     other = Checkpoint(hub.fetch_head(name, target.config), name)
     if other.is_whole_model(target):
         return None, other
     family.check_head_name(target.name, name)
     source = other.as_head()
-    original = converts and other.model_type == target.model_type and not source.bits
-    return converted.convert(source) if original else source, None
+    is_original = converts and other.model_type == target.model_type and not source.bits
+    return converted.convert(source) if is_original else source, None
 
 
 def _head_location(head: str, machine: Machine) -> str:
-    """A pack's name stands for its target, as a draft model; a pack's folder, for its head."""
+    """If --head is a pack's name, use that pack's target model as a draft model."""
     named = next((pack for pack in all_packs() if head.lower() in pack.names), None)
     return named.trunk(machine) if named else head
 

@@ -1,4 +1,4 @@
-"""Prompts to tokens and back, over mlx-lm's tokenizer."""
+"""Tokenization and chat templates, on top of mlx-lm's tokenizer."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 
 from mtplx.types import ContextError, Message, ModelError, OptionError
 
-GENEROUS_TOKEN_LENGTH = 8  # characters
+MAX_TYPICAL_TOKEN_LENGTH = 8  # characters
 # For each reasoning effort, the values to look for in a template, nearest first.
 EFFORTS = {
     "minimal": ("minimal", "low", "medium", "high"),
@@ -23,8 +23,11 @@ EFFORTS = {
 
 
 def _backend_for(wrapped: Any) -> Any:
-    """Present a tokenizer that is written in Python, such as Kimi's, to the tokenizers library.
-    Each token is spelt as its id, and the decoder hands those to the real one."""
+    """Wrap a tokenizer that is written in Python, such as Kimi's, for the tokenizers library.
+
+    Each token's text in the wrapper is its id, and a custom decoder passes those ids to the real
+    tokenizer.
+    """
     import tokenizers
 
     class Decoder:
@@ -58,33 +61,41 @@ class Tokenizer:
 
     @functools.cached_property
     def template(self) -> str:
-        """Its source, which for a few models is a module of mlx-lm's."""
+        """The chat template's source. For a few models it is a Python module of mlx-lm's."""
         if function := self.wrapped._chat_template:
             return inspect.getsource(sys.modules[function.__module__])
         return str(self.wrapped.chat_template or "")
 
     @functools.cached_property
     def turn_token(self) -> int | None:
-        """The token that opens a message, or at least the assistant's."""
+        """The special token that starts the assistant's message, and often every message."""
         try:
-            turn = [{"role": "user", "content": "x"}]
-            closed = self.wrapped.apply_chat_template(turn, tokenize=False, **self._reasoning(None))
-            opening = self.encode(self.render(turn).removeprefix(closed), False)
-        except Exception:  # any template that cannot show us has no boundaries to offer
+            messages = [{"role": "user", "content": "x"}]
+            closed = self.wrapped.apply_chat_template(
+                messages, tokenize=False, **self._reasoning_variables(None)
+            )
+            opening = self.encode(self.render(messages).removeprefix(closed), False)
+        except Exception:  # a template that fails here gives no message boundaries
             return None
         return next(
             (token for token in opening if token in self.wrapped.added_tokens_decoder), None
         )
 
     def encode(self, text: str, special_tokens: bool = True, window: int = 0) -> list[int]:
-        """Text that is far too long for `window` is refused from its beginning alone."""
+        """Tokenize `text`.
+
+        If its beginning alone exceeds a context `window`, it is refused without tokenizing the
+        rest.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise OptionError(f"The prompt is not valid Unicode: {error.reason}.") from error
-        enough = window * GENEROUS_TOKEN_LENGTH
-        if 0 < enough < len(text) and (count := len(self.encode(text[:enough]))) > window:
-            raise ContextError(count * len(text) // enough, window)
+        prefix_length = window * MAX_TYPICAL_TOKEN_LENGTH
+        if 0 < prefix_length < len(text):
+            count = len(self.encode(text[:prefix_length]))
+            if count > window:
+                raise ContextError(count * len(text) // prefix_length, window)
         return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -103,14 +114,14 @@ class Tokenizer:
         if not messages:
             raise OptionError("The conversation has no messages.")
         # These are transformers' own arguments, not the template's variables.
-        own = inspect.signature(self.wrapped._tokenizer.apply_chat_template).parameters
-        given = {name: value for name, value in (variables or {}).items() if name not in own}
-        settings = {**self._reasoning(effort), **given, "tools": tools, "tokenize": False}
-        if self.wrapped._chat_template:  # mlx-lm's own, for DeepSeek-V3.2, which takes no others
+        reserved = inspect.signature(self.wrapped._tokenizer.apply_chat_template).parameters
+        given = {name: value for name, value in (variables or {}).items() if name not in reserved}
+        settings = {**self._reasoning_variables(effort), **given, "tools": tools, "tokenize": False}
+        if self.wrapped._chat_template:  # mlx-lm's template for DeepSeek-V3.2 takes only these
             settings = {
                 k: settings[k] for k in settings.keys() & {"enable_thinking", "tools", "tokenize"}
             }
-            if tools and messages[0]["role"] != "system":  # which is where it lists them
+            if tools and messages[0]["role"] != "system":  # it lists tools in the system message
                 messages = [{"role": "system", "content": ""}, *messages]
         try:
             return str(
@@ -121,8 +132,8 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and can fail in any way
             raise OptionError(f"The model's chat template refused the messages: {error}") from error
 
-    def _reasoning(self, effort: str | None) -> dict[str, Any]:
-        """The nearest effort that the template names."""
+    def _reasoning_variables(self, effort: str | None) -> dict[str, Any]:
+        """Template variables for the nearest reasoning effort that the template names."""
         effort = (effort or "medium").lower()
         if effort == "none":
             return {"enable_thinking": False}

@@ -1,5 +1,6 @@
-"""Put stored tensors into modules, strictly."""
+"""Convert stored tensors to mlx-lm's layouts, and load them into modules."""
 
+import math
 import re
 from collections import defaultdict
 from typing import Any
@@ -13,13 +14,13 @@ from mtplx.kernels.quantization import group_size_for
 from mtplx.types import ModelError
 
 Weights = dict[str, mx.array]
-FULL_PRECISION = "e_score_correction_bias"  # large values whose small differences pick experts
+FULL_PRECISION = "e_score_correction_bias"  # never cast: its small differences choose experts
 FP8_BLOCK = 128
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+_proj\.\w+)")
 
 
 def stack_experts(weights: Weights, width: int) -> Weights:
-    """Per-expert or fused experts as mlx-lm's `switch_mlp`."""
+    """Convert per-expert or fused expert tensors to mlx-lm's stacked `switch_mlp` tensors."""
     stacked = dict(weights)
     experts: dict[str, Weights] = defaultdict(dict)
     for name in weights:
@@ -28,13 +29,12 @@ def stack_experts(weights: Weights, width: int) -> Weights:
         elif name.endswith(".experts.gate_up_proj"):
             mlp = name.removesuffix(".experts.gate_up_proj")
             if f"{mlp}.experts.down_proj" not in stacked:
-                continue  # left for the strict check to name
+                continue  # `load_strictly` reports the missing tensor
             both, down = stacked.pop(name), stacked.pop(f"{mlp}.experts.down_proj")
             if both.shape[2] != width or down.shape[1] != width:
                 both, down = both.swapaxes(1, 2), down.swapaxes(1, 2)
-            for part, tensor in zip(
-                ("gate", "up", "down"), (*mx.split(both, 2, 1), down), strict=True
-            ):
+            gate, up = mx.split(both, 2, axis=1)
+            for part, tensor in {"gate": gate, "up": up, "down": down}.items():
                 stacked[f"{mlp}.switch_mlp.{part}_proj.weight"] = mx.contiguous(tensor)
     for name, numbered in experts.items():
         stacked[name] = mx.stack([numbered[number] for number in sorted(numbered, key=int)])
@@ -42,20 +42,25 @@ def stack_experts(weights: Weights, width: int) -> Weights:
 
 
 def from_fp8(weights: Weights, dtype: mx.Dtype) -> Weights:
-    """Undo DeepSeek's 8-bit floats, which have a scale for each square block."""
+    """Dequantize DeepSeek's FP8 weights, which have one scale for each square block."""
     plain = {name: w for name, w in weights.items() if not name.endswith("_scale_inv")}
     for name in plain:
         if (scales := weights.get(f"{name}_scale_inv")) is not None:
             rows, columns = plain[name].shape
-            if scales.shape != (-(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK)):
+            if scales.shape != (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)):
                 raise ModelError(f"{name} is not scaled in blocks of {FP8_BLOCK}.")
-            spread = mx.repeat(mx.repeat(scales, FP8_BLOCK, 0), FP8_BLOCK, 1)[:rows, :columns]
-            plain[name] = (mx.from_fp8(plain[name], mx.float32) * spread).astype(dtype)
+            element_scales = mx.repeat(mx.repeat(scales, FP8_BLOCK, 0), FP8_BLOCK, 1)[
+                :rows, :columns
+            ]
+            plain[name] = (mx.from_fp8(plain[name], mx.float32) * element_scales).astype(dtype)
     return plain
 
 
 def quantize(name: str, weight: mx.array, bits: int) -> Weights:
-    """A matrix under MLX's three names, or as it is where no group size divides its width."""
+    """Quantize a matrix into its weight, scales and biases tensors.
+
+    It is returned unchanged if no group size divides its width.
+    """
     if not (size := group_size_for(weight)):
         return {name: weight}
     names = (name.removesuffix("weight") + part for part in ("weight", "scales", "biases"))
@@ -63,7 +68,7 @@ def quantize(name: str, weight: mx.array, bits: int) -> Weights:
 
 
 def adopt_quantization(module: Any, weights: Weights) -> None:
-    """Quantize the parts of an empty module that have scales, as the tensors' shapes say."""
+    """Quantize the parts of an empty module to match the shapes of the quantized `weights`."""
 
     def layout(path: str, child: Any) -> Any:
         stored = {f"{path}.scales", f"{path}.weight"} <= weights.keys()
@@ -75,23 +80,29 @@ def adopt_quantization(module: Any, weights: Weights) -> None:
 
 
 def load_strictly(module: Any, weights: Weights, dtype: mx.Dtype, what: str) -> None:
-    """Load a head, in the target's float type: a mix of two would promote everything to float32."""
+    """Load a head's weights, refusing any that are missing, unexpected or of the wrong shape.
+
+    They are cast to `dtype`, the target model's float type, because a mix of two types would
+    promote everything to float32.
+    """
     try:
         adopt_quantization(module, weights)
     except (ValueError, ZeroDivisionError) as error:
         raise ModelError(f"{what} does not fit this model: {error}") from error
-    wanted = {name: tensor.shape for name, tensor in tree_flatten(module.parameters())}
-    faults = [f"{name} is missing" for name in sorted(wanted.keys() - weights.keys())]
-    faults += [f"{name} is unexpected" for name in sorted(weights.keys() - wanted.keys())]
-    faults += [
+    expected_shapes = {name: tensor.shape for name, tensor in tree_flatten(module.parameters())}
+    problems = [f"{name} is missing" for name in sorted(expected_shapes.keys() - weights.keys())]
+    problems += [
+        f"{name} is unexpected" for name in sorted(weights.keys() - expected_shapes.keys())
+    ]
+    problems += [
         f"{name} has shape {weights[name].shape}, not {shape}"
-        for name, shape in wanted.items()
+        for name, shape in expected_shapes.items()
         if name in weights and weights[name].shape != shape
     ]
-    if faults:
-        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+    if problems:
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         raise ModelError(
-            f"{what} does not fit this model: {faults[0]}{more}. Use the head made for it."
+            f"{what} does not fit this model: {problems[0]}{more}. Use the head made for it."
         )
     module.load_weights(list(weights.items()))
     module.set_dtype(dtype)

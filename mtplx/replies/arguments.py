@@ -40,8 +40,9 @@ def types_of(schema: Any) -> set[str]:
 
 
 def to_json(text: str, types: set[str]) -> str:
-    """Convert an unquoted value to JSON: as one of `types` if it parses as one, or else as a
-    string.
+    """Convert an unquoted value to JSON.
+
+    It becomes one of `types` if it parses as one, and a string otherwise.
     """
     try:
         value = json.loads(_PYTHON_WORDS.get(text.strip(), text))

@@ -43,21 +43,21 @@ def tick(patch):
 
 
 @pytest.fixture(scope="module")
-def trunk(tmp_path_factory):
+def target(tmp_path_factory):
     (config, weights), _ = tiny.parts("llama")
     tiny.make_agreeable("llama", weights, None)
     headless = {name: w for name, w in weights.items() if not name.startswith("mtp.")}
-    folder = tiny.save_tokenizer(tiny.save(tmp_path_factory.mktemp("trunk"), config, headless))
+    folder = tiny.save_tokenizer(tiny.save(tmp_path_factory.mktemp("target"), config, headless))
     return folder
 
 
 @pytest.fixture(scope="module")
-def forged(trunk, tmp_path_factory):
+def forged(target, tmp_path_factory):
     out = tmp_path_factory.mktemp("forged")
     own = [job.Prompt("own", text) for text in PROMPTS]
     with pytest.MonkeyPatch.context() as patch:
         tick(patch)
-        card = job.forge(mtplx.load(trunk).load_config, out, 0.3, own, True, lambda *_: None)
+        card = job.forge(mtplx.load(target).load_config, out, 0.3, own, True, lambda *_: None)
     return out, card
 
 
@@ -67,10 +67,10 @@ def first_draft_acceptance(model):
     return sum(replies, mtplx.Stats()).acceptance
 
 
-def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeypatch):
+def test_forge_is_stopped_twice_resumed_and_served(cli, target, tmp_path, monkeypatch):
     tick(monkeypatch)
-    out, say, said = tmp_path / "pack", job.Job._say, []
-    command = ["forge", "--model", trunk, "--out", out, "--minutes", 0.35, "--json"]
+    out, say, said = tmp_path / "pack", job.ForgeRun._report_progress, []
+    command = ["forge", "--model", target, "--out", out, "--minutes", 0.35, "--json"]
 
     def interrupt_at(word, count):
         def interrupting(self, what):
@@ -79,7 +79,7 @@ def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeyp
                 raise KeyboardInterrupt
             say(self, what)
 
-        monkeypatch.setattr(job.Job, "_say", interrupting)
+        monkeypatch.setattr(job.ForgeRun, "_report_progress", interrupting)
 
     interrupt_at("Answering", 3)
     assert "same command again" in cli(*command, code=1).stderr
@@ -124,29 +124,33 @@ def test_forge_is_stopped_twice_resumed_and_served(cli, trunk, tmp_path, monkeyp
 
 
 def test_more_minutes_add_answers_and_go_on_from_the_trained_head(
-    cli, trunk, forged, tmp_path, monkeypatch
+    cli, target, forged, tmp_path, monkeypatch
 ):
     tick(monkeypatch)
-    monkeypatch.setattr(job, "regress", None)
+    monkeypatch.setattr(job, "fit_input_matrices", None)
     out, before = shutil.copytree(forged[0], tmp_path / "pack"), forged[1]
     (file := tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
-    paths = "--model", trunk, "--out", out, "--prompts", file
+    paths = "--model", target, "--out", out, "--prompts", file
     card = json.loads(cli("forge", *paths, "--minutes", 0.45, "--force", "--json").stdout)
     assert card["tokens"] > 1.2 * before.tokens
     assert card["passes"] * card["tokens"] > 1.2 * before.passes * before.tokens
     assert 0.4 < card["minutes"] <= 0.45
 
 
-def test_the_cards_rounds_are_the_engines(forged):
-    """So the chains, taps, copy levels and vocabulary of training are those of drafting."""
+def test_the_model_card_counts_the_same_rounds_as_the_engine(forged):
+    """So the chains, auxiliary states, copy levels and vocabulary of training are those of drafting."""
     out, card = forged
     model, stored = mtplx.load(out), list(stored_in(out / "unfinished"))
     held_out = max((each for each in stored if each.held_out), key=lambda each: each.rows)
     plain = load_stock(out).loaded.head.module
     plain.set_dtype(mx.float32)
     plain.copy_bonuses = model.loaded.head.copy_bonuses
-    (drafts,) = evaluate.draft(plain, model.loaded, [held_out], model.loaded.head.vocabulary)
-    expected = [1 + sum(drafts.right[at] for at in chain) for chain in evaluate._rounds(drafts)]
+    (drafts,) = evaluate.draft(
+        plain, Teacher.of(model.loaded), [held_out], model.loaded.head.vocabulary
+    )
+    expected = [
+        1 + sum(drafts.is_correct[at] for at in chain) for chain in evaluate._rounds(drafts)
+    ]
     prompt = held_out.tokens[: held_out.prompt_length].tolist()
     pieces = model.stream(prompt, generation_mode="mtp", depth=3, max_tokens=held_out.rows + 1)
     assert [len(piece.tokens) for piece in pieces][1 : len(expected)] == expected[:-1]
@@ -175,17 +179,17 @@ def test_unrolling_gives_the_states_of_a_real_chain(forged):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
-def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
+def test_the_cpu_kernels_give_the_same_gradients_as_stock_mlx(forged, llama):
     examples = list(stored_in(forged[0] / "unfinished"))[:3]
     batch = make_batch([e.read() for e in examples], llama.loaded.target.embed)
 
-    def gradients(training):
-        head = new_head(Teacher.of(llama.loaded), examples, training)
+    def gradients(ops):
+        head = new_head(Teacher.of(llama.loaded), examples, ops)
         head.apply(lambda w: w + 0.05 * mx.random.normal(w.shape, key=mx.random.key(w.size)))
 
         def loss(parameters):
             head.update(parameters)
-            return sum((x * batch.wanted).sum() for x in unroll(head, batch, 2, training))
+            return sum((x * batch.target_states).sum() for x in unroll(head, batch, 2, ops))
 
         return dict(tree_flatten(mx.grad(loss)(head.trainable_parameters())))
 
@@ -194,7 +198,7 @@ def test_the_kernels_gradients_are_stock_mlxs(forged, llama):
         assert mx.abs(ours[name] - stock[name]).max() < 0.01 * mx.abs(stock[name]).max(), name
 
 
-def test_trainings_copy_levels_are_draftings():
+def test_training_and_drafting_give_the_same_copy_levels():
     tokens, ids = np.random.RandomState(0).randint(0, 3, 60) ** 2, np.arange(6)
     levels = copy_levels(SimpleNamespace(tokens=tokens, prompt_length=2), ids)
     for row, own in enumerate(levels):
@@ -206,7 +210,7 @@ def test_calibration_finds_the_scale_of_overconfident_logits():
     random = np.random.default_rng(0)
     best = -np.sort(-2 * random.normal(size=(3, 6000, 10)))
     chance = np.exp(best[..., 0]) / np.exp(best).sum(-1)
-    drafts = evaluate.Drafts(random.random(chance.shape) < chance, 2 * best, None)
+    drafts = evaluate.DraftResults(random.random(chance.shape) < chance, 2 * best, None)
     assert evaluate.calibrate([drafts]) == pytest.approx(0.5, rel=0.1)
 
 
@@ -214,19 +218,19 @@ def test_held_out_prompts_are_never_trained_on(llama):
     tokenizer = llama.tokenizer
     for source in (
         lambda seed, side: prompts.built_in(tokenizer, seed, side),
-        lambda seed, side: prompts.own([[n] for n in range(40)], seed, side),
+        lambda seed, side: prompts.from_user([[n] for n in range(40)], seed, side),
     ):
         held_out = set(map(tuple, itertools.islice(source(0, True), 30)))
         assert held_out and not held_out & set(map(tuple, itertools.islice(source(0, False), 400)))
 
 
 def test_what_cannot_work_is_refused_before_the_long_part(
-    cli, trunk, forged, checkpoint, tmp_path, monkeypatch
+    cli, target, forged, checkpoint, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("mtplx.forge.answers.DataGenerator.step", None)
     out, file = tmp_path / "out", tmp_path / "prompts.txt"
 
-    def refusal(*more, model=trunk, out=out):
+    def refusal(*more, model=target, out=out):
         return cli("forge", "--model", model, "--out", out, *more, code=1).stderr
 
     file.write_text("\n \n")
@@ -235,7 +239,7 @@ def test_what_cannot_work_is_refused_before_the_long_part(
     assert "two different prompts" in refusal("--prompts", file)
     assert ") is not one" in refusal(model=checkpoint("qwen3_5"))
     assert "is a file" in refusal(out=file)
-    assert "holds a model" in refusal("--force", out=trunk)
+    assert "holds a model" in refusal("--force", out=target)
     before = (forged[0] / "mtp.safetensors").read_bytes()
     assert "--force" in refusal(out=forged[0])
     assert "other prompts" in refusal("--force", out=forged[0])

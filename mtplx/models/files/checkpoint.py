@@ -1,4 +1,4 @@
-"""What a checkpoint's files say, read without loading any weights."""
+"""Read a checkpoint's configs and tensor headers, without loading any weights."""
 
 import functools
 import hashlib
@@ -37,8 +37,9 @@ def same_size(one: Config, other: Config) -> bool:
 
 
 def head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
-    """Those tensors that belong to a head, each with its name within it."""
-    # DeepSeek's and GLM's is one more layer, with copies of the trunk's embedding and output.
+    """Map the stored name of each of the head's tensors to its name within the head."""
+    # DeepSeek and GLM store the head as one more layer, with copies of the target model's embedding
+    # and output layer.
     layer, names = f"model.layers.{config.get('num_hidden_layers')}.", {}
     for name in stored:
         if HEAD_PREFIX.match(name):
@@ -50,11 +51,11 @@ def head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
 
 
 def is_pair(folder: Path) -> bool:
-    """Upstream's Gemma pack: a target and an assistant, each in its own folder."""
+    """Whether this is upstream MTPLX's Gemma layout, with target and assistant folders."""
     return (folder / "mtplx_pair.json").exists()
 
 
-def _inside(folder: Path, name: str) -> Path:
+def _path_inside(folder: Path, name: str) -> Path:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ModelError(f"{folder} names a file outside itself ({name}), which is not allowed.")
     return folder / name
@@ -62,23 +63,23 @@ def _inside(folder: Path, name: str) -> Path:
 
 def _declared_head(folder: Path, config: Config) -> list[Path]:
     name = (config.get("mlx_lm_extra_tensors") or {}).get("mtp_file")
-    return [_inside(folder, name)] if name else []
+    return [_path_inside(folder, name)] if name else []
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """The file of each tensor."""
+    """Map each tensor's name to the shard that holds it."""
     places = read_json(path).get("weight_map")
     if not (isinstance(places, dict) and all(isinstance(f, str) for f in places.values())):
         raise ModelError(f"{path} has no weight_map. Download it again.")
     for file in set(places.values()):
-        _inside(path.parent, file)
+        _path_inside(path.parent, file)
     return places
 
 
 def _shards(folder: Path) -> list[Path]:
     index = folder / INDEX
     present = sorted(folder.glob("model*.safetensors"))
-    # Conversions often keep the original's index, so numbered names are the better witness.
+    # Conversions often keep the original's index, so numbered file names are more reliable.
     for path in present:
         if numbered := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.safetensors)", path.name):
             stem, number, tail, count = numbered.groups()
@@ -90,14 +91,14 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def missing_files(folder: Path) -> list[Path]:
-    """What an interrupted download has yet to bring."""
+    """The files that a complete checkpoint needs and that `folder` lacks."""
     if is_pair(folder):
         return missing_files(folder / "target") + missing_files(folder / "assistant")
     config = folder / "config.json"
     if not config.exists():
         return [config]
     head = _declared_head(folder, read_json(config))
-    # With an index, a head's file alone is all that `--head` took of a whole model.
+    # A folder whose only weights are a head's file needs no model shards.
     head_only = not any(folder.glob("model*.safetensors*")) and any(folder.glob("*.safetensors"))
     return [path for path in head + ([] if head_only else _shards(folder)) if not path.exists()]
 
@@ -128,11 +129,11 @@ def read_header(path: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
 
 @dataclass(frozen=True)
 class HeadSource:
-    """A head's tensors, wherever they lie."""
+    """The files and names of a head's tensors."""
 
     name: str
     files: list[Path]
-    names: dict[str, str]  # as stored, to the name within the head
+    names: dict[str, str]  # from each stored name to its name within the head
     config: Config  # of the folder that holds it
     declared: Config  # settings from the config, the runtime file and the files' metadata
 
@@ -181,7 +182,7 @@ class Checkpoint:
         return read_json(path) if path.exists() else {}
 
     def shards(self) -> list[Path]:
-        """The trunk's files, once they are known to be sound."""
+        """The target model's weight files. Raises an error if one is missing or damaged."""
         if not self.model_type:
             raise ModelError(
                 f"{self.name} is not a model: it has no config.json with a model_type."
@@ -193,21 +194,32 @@ class Checkpoint:
 
     @property
     def revision(self) -> str:
-        """Changes when the weights do."""
+        """A fingerprint of the weights."""
         return fingerprint(self.shards())
 
     @property
     def identity(self) -> str:
-        """Stricter than `revision`, which samples: it changes whenever a file is written."""
+        """A key that changes whenever a weight file is written.
+
+        It is stricter than `revision`, which reads only samples of the files.
+        """
         files = [(path.resolve(), path.stat()) for path in self.shards()]
         return repr([self.config, *((str(path), s.st_size, s.st_mtime_ns) for path, s in files)])
 
     def find_head(self) -> HeadSource | None:
-        """The head that ships with this trunk. Tensors decide, since config keys outlive them."""
+        """The head that comes with this model, if any.
+
+        It is found by its tensors, because conversions that drop a head often keep its config keys.
+        """
         if is_pair(self._root) and not self._file:
             return Checkpoint(self._root / "assistant", self.name).as_head()
-        beside = _declared_head(self.folder, self.config) + [self.folder / f for f in HEAD_FILES]
-        places = [[self._file]] if self._file else [*([f] for f in beside), _shards(self.folder)]
+        separate_files = _declared_head(self.folder, self.config) + [
+            self.folder / f for f in HEAD_FILES
+        ]
+        if self._file:
+            places = [[self._file]]
+        else:
+            places = [[file] for file in separate_files] + [_shards(self.folder)]
         for files in places:
             present = [path for path in files if path.exists()]
             stored = [name for path in present for name in read_header(path)[0]]
@@ -216,18 +228,21 @@ class Checkpoint:
                 return self._source([f for f in present if names.keys() & read_header(f)[0]], names)
         return None
 
-    def is_whole_model(self, trunk: "Checkpoint") -> bool:
-        """For --head: a model to draft with, as opposed to a head or the trunk's own original."""
+    def is_whole_model(self, target: "Checkpoint") -> bool:
+        """Whether this checkpoint, given as --head, is a draft model.
+
+        It is not if it is a head, or the original of `target` that holds its head.
+        """
         if self._file or "assistant" in self.model_type or "dflash_config" in self.config:
             return False
         stored = (
             n for path in self.folder.glob("model*.safetensors") for n in read_header(path)[0]
         )
         embeds = any(re.search(r"embed_tokens|embeddings|wte", name) for name in stored)
-        return embeds and not (same_size(self.config, trunk.config) and self.find_head())
+        return embeds and not (same_size(self.config, target.config) and self.find_head())
 
     def as_head(self) -> HeadSource:
-        """For --head: the head inside this checkpoint, or else all of it."""
+        """For --head: the head inside this checkpoint, or else the whole checkpoint as a head."""
         if found := self.find_head():
             return found
         files = [self._file] if self._file else sorted(self.folder.glob("*.safetensors"))

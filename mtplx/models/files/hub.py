@@ -29,12 +29,13 @@ log = logging.getLogger(__name__)
 WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.tiktoken", "*.model"]
 UNWANTED = ["onnx/*", "original/*", "consolidated*"]
 
-# Given the config (empty where there is none) and the bytes of weights, it raises to refuse.
+# Takes the config (empty if there is none) and the weights' size in bytes. It raises an error to
+# prevent the download.
 Approval = Callable[[dict[str, object], int], None]
 
 
 def find_local(name: str, code: bool = False) -> Path | None:
-    """A complete copy that is already here: a path, the Hub's cache or another program's folder."""
+    """Find a complete local copy: a path, or a folder in the Hub's cache or another program's."""
     if (path := Path(name).expanduser()).exists():
         return path
     if not is_hub_id(name):
@@ -48,12 +49,15 @@ def find_local(name: str, code: bool = False) -> Path | None:
 
 
 def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Path:
-    """Where `name` lies, after downloading it if need be. `code` also fetches Python files."""
+    """The local path of `name`, which is downloaded if need be.
+
+    If `code` is set, its Python files are downloaded too.
+    """
     if local := find_local(name, code):
         return local
     if not is_hub_id(name):
         raise ModelError(f"{name} does not exist, and is not a Hub id (owner/name).")
-    with _explained(name):
+    with _translate_errors(name):
         try:
             hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
         except (errors.OfflineModeIsEnabled, httpx2.TransportError):
@@ -77,8 +81,12 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
         return _snapshot(name, code, offline=False)
 
 
-def fetch_head(name: str, trunk: Config) -> Path:
-    """As `fetch`, but of the trunk's own original only the shards that hold the head."""
+def fetch_head(name: str, target_config: Config) -> Path:
+    """Like `fetch`, for a head.
+
+    If `name` is the target model's original checkpoint, only the shards that hold the head are
+    downloaded.
+    """
 
     def cached(file: str) -> Path | None:
         path = hub.try_to_load_from_cache(name, file)
@@ -86,14 +94,19 @@ def fetch_head(name: str, trunk: Config) -> Path:
 
     def head_shards() -> list[str]:
         config, index = cached("config.json"), cached(INDEX)
-        if not (config and index and same_size(own := read_json(config), trunk)):
+        if not (
+            config and index and same_size(original_config := read_json(config), target_config)
+        ):
             return []
         places = read_index(index)
-        return sorted({places[tensor] for tensor in head_names(places, own)})
+        return sorted({places[tensor] for tensor in head_names(places, original_config)})
 
     if find_local(name) or not is_hub_id(name):
         return fetch(name)
-    with _explained(name), contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError):
+    with (
+        _translate_errors(name),
+        contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError),
+    ):
         if not ((shards := head_shards()) and all(map(cached, shards))):
             hub.HfApi().model_info(name)
             sizes = _sizes(name)
@@ -108,7 +121,7 @@ def fetch_head(name: str, trunk: Config) -> Path:
                 hub.hf_hub_download(name, file)
         if shards and (index := cached(INDEX)):
             return index.parent
-    return fetch(name)  # a head alone, a whole model, or the reason that neither can be had
+    return fetch(name)  # it is a standalone head or a draft model, or this raises the error
 
 
 def _sizes(name: str) -> dict[str, int]:
@@ -135,13 +148,14 @@ def _check_disk(name: str, needed: int) -> None:
     if needed > free:
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB, and {cache} has {free / 1e9:.1f} GB free. "
-            "Make room, or set HF_HOME to a larger disk."
+            "Free some space, or set HF_HOME to a larger disk."
         )
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    again = "Run the command again to resume the download."
+def _translate_errors(name: str) -> Iterator[None]:
+    """Turn the Hub client's exceptions into ModelErrors that say what to do."""
+    resume_advice = "Run the command again to resume the download."
     try:
         yield
     except errors.GatedRepoError as error:
@@ -160,11 +174,14 @@ def _explained(name: str) -> Iterator[None]:
         ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        remedy = again if status >= 429 else "Check the name, and your access (`hf auth login`)."
+        remedy = (
+            resume_advice if status >= 429 else "Check the name, and your access (`hf auth login`)."
+        )
         raise ModelError(f"The Hub refused {name} (HTTP {status}). {remedy}") from error
     except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
         raise ModelError(
-            f"{name} is not fully downloaded, and the Hub cannot be reached ({error}). {again}"
+            f"{name} is not fully downloaded, and the Hub cannot be reached ({error}). "
+            f"{resume_advice}"
         ) from error
     except (OSError, RuntimeError, errors.XetDownloadError) as error:
-        raise ModelError(f"Cannot download {name}: {error}. {again}") from error
+        raise ModelError(f"Cannot download {name}: {error}. {resume_advice}") from error

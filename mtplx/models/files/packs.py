@@ -27,7 +27,7 @@ class PackSampling(pydantic.BaseModel, extra="forbid", frozen=True):
 class PackFile(pydantic.BaseModel, extra="forbid", frozen=True):
     """The keys of pack.toml, which docs/models.md explains."""
 
-    trunk: str
+    trunk: str  # the target model
     trunk_float16: str | None = None
     head: str | None = None
     description: str = ""
@@ -57,9 +57,10 @@ class Pack:
         return [self.name, *self.file.aliases]
 
     def trunk(self, machine: Machine) -> str:
-        return self._source(
-            (machine.prefers_float16 and self.file.trunk_float16) or self.file.trunk
-        )
+        """The Hub id or path of the target model, in the build that suits `machine`."""
+        if machine.prefers_float16 and self.file.trunk_float16:
+            return self._source(self.file.trunk_float16)
+        return self._source(self.file.trunk)
 
     @property
     def head(self) -> str | None:
@@ -79,6 +80,7 @@ def read_pack(folder: Path, name: str) -> Pack:
     try:
         return Pack(name, PackFile(**table), folder)
     except pydantic.ValidationError as error:
+        # An unknown key is reported first, since it is often a misspelling of a missing one.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         *outer, key = (part for part in first["loc"] if isinstance(part, str))
         known = (PackSampling if outer else PackFile).model_fields
@@ -95,7 +97,7 @@ def default_pack(machine: Machine) -> Pack:
     """The pack to use when the user names none.
 
     On a Mac, this is the pack with the lowest `mac_preference` whose peak memory fits. A pack has
-    a preference only if it leaves room for a long conversation on each Mac that would choose it.
+    a preference only if it leaves memory for a long conversation on each Mac that would choose it.
     Elsewhere it is a small model that suits a CPU.
     """
     fitting = [
