@@ -144,8 +144,14 @@ def test_a_rank_keeps_its_share_and_only_rank_0_the_output_layer(checkpoint, fam
 
     whole, first, second = sizes(), sizes(0), sizes(1)
     assert first == second | {"lm_head.weight": whole["lm_head.weight"]} != second
-    split = [n for n in whole if any(p in n for p in ("o_proj", "down_proj", "embed_q", "in_proj"))]
-    assert split and all(2 * first[name] == whole[name] for name in split)
+
+    def total(sizes, part):
+        """By part of a name, since which projections are joined depends on their sizes."""
+        return sum(size for name, size in sizes.items() if part in name)
+
+    assert total(whole, "o_proj") and total(whole, "down_proj")
+    for part in ("o_proj", "down_proj", "embed_q", "in_proj"):
+        assert 2 * total(first, part) == total(whole, part), part
 
 
 @pytest.mark.parametrize(

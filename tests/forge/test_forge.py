@@ -61,6 +61,21 @@ def forged(target, tmp_path_factory):
     return out, card
 
 
+def trainable_head(pack, loaded):
+    """A pack's head as the trainer has it: in float32, and without the loader's joined matrices."""
+    stored = mx.load(str(pack / "mtp.safetensors"))
+    head = new_head(Teacher.of(loaded), list(stored_in(pack / "unfinished")), TrainingOps())
+    weights = []
+    for name, initial in tree_flatten(head.parameters()):
+        weight = stored[f"mtp.{name}"]
+        if weight.dtype == mx.uint32:
+            prefix = "mtp." + name.removesuffix("weight")
+            scales, biases = (stored[prefix + p].astype(mx.float32) for p in ("scales", "biases"))
+            weight = mx.dequantize(weight, scales, biases, initial.shape[1] // scales.shape[1], 8)
+        weights.append((name, weight))
+    return head.load_weights(weights)
+
+
 def first_draft_acceptance(model):
     options = {"generation_mode": "mtp", "depth": 1, "max_tokens": 40}
     replies = [model.generate(f"Unseen {n}", **options).stats for n in range(6)]
@@ -138,13 +153,11 @@ def test_more_minutes_add_answers_and_go_on_from_the_trained_head(
 
 
 def test_the_model_card_counts_the_same_rounds_as_the_engine(forged):
-    """So the chains, auxiliary states, copy levels and vocabulary of training are those of drafting."""
+    """So training and drafting agree on auxiliary states, copy levels and the vocabulary."""
     out, card = forged
     model, stored = mtplx.load(out), list(stored_in(out / "unfinished"))
     held_out = max((each for each in stored if each.held_out), key=lambda each: each.rows)
-    plain = load_stock(out).loaded.head.module
-    plain.set_dtype(mx.float32)
-    plain.copy_bonuses = model.loaded.head.copy_bonuses
+    plain = trainable_head(out, model.loaded)
     (drafts,) = evaluate.draft(
         plain, Teacher.of(model.loaded), [held_out], model.loaded.head.vocabulary
     )
@@ -174,7 +187,8 @@ def test_unrolling_gives_the_states_of_a_real_chain(forged):
         )
     batch = make_batch([example, example], loaded.target.embed)
     first = batch.answers.counts[0] + 5
-    unrolled = [x[first + i] for i, x in enumerate(unroll(head.module, batch, 3, TrainingOps()))]
+    steps = unroll(trainable_head(out, loaded), batch, 3, TrainingOps())
+    unrolled = [x[first + i] for i, x in enumerate(steps)]
     assert mx.abs(mx.stack(unrolled) - mx.concatenate(chain)).max() < 1e-3
 
 

@@ -219,7 +219,8 @@ def test_float_heads_are_quantized_and_published_ones_stay(tmp_path):
         tmp_path / "head", config, quantized(shifted(head), lambda n: "fc." not in n and 4)
     )
     module = load_stock(folder, head=four).loaded.head.module
-    assert (module.layers[0].mlp.up_proj.bits, type(module.fc)) == (4, nn.Linear)
+    assert {m.bits for m in module.modules() if "scales" in m} == {4}
+    assert type(module.fc) is nn.Linear
 
 
 def test_a_gemma_original_takes_its_assistant_apart(tmp_path):
