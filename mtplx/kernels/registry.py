@@ -75,8 +75,17 @@ class KernelRegistry:
         product: mx.array = activations.swiglu(gate, x)
         return product
 
-    def gated_norm(self, x: mx.array, gate: mx.array, weight: mx.array, eps: float) -> mx.array:
-        """An RMS norm, times the SiLU of `gate`."""
+    def add_and_norm(self, x: mx.array, update: mx.array, norm: Any) -> list[mx.array]:
+        """The residual stream after an update, and its RMS norm."""
+        x = x + update
+        return [x, norm(x)]
+
+    def gated_norm(
+        self, x: mx.array, gates: mx.array, start: int, weight: mx.array, eps: float
+    ) -> mx.array:
+        """The RMS norm of x [rows, heads, head_dim], times the SiLU of its gate. The gate is in
+        `gates` [rows, *] from column `start` on, so a joined projection need not be copied."""
+        gate = gate_in(gates, start, x)
         product: mx.array = activations.precise_swiglu(x, gate, mx.fast.rms_norm(x, weight, eps))
         return product
 
@@ -96,6 +105,11 @@ class KernelRegistry:
     ) -> tuple[mx.array, RecurrentState]:
         """See `recurrence.replay_and_run`."""
         return recurrence.replay_and_run(rule, state, replay, inputs, advance)
+
+
+def gate_in(gates: mx.array, start: int, like: mx.array) -> mx.array:
+    """The gate that `gated_norm` is given, in the shape of its input."""
+    return gates[:, start : start + like.shape[1] * like.shape[2]].reshape(like.shape)
 
 
 class Compiled:

@@ -184,6 +184,20 @@ def test_a_planted_kv_copy_is_seen():
     assert counted.waits == 1
 
 
+@pytest.mark.parametrize(("matmuls", "is_copied"), [(5, True), (25, False)])
+def test_a_reader_that_is_many_command_buffers_back_has_finished(matmuls, is_copied):
+    weights = [fresh(8192, 8192) for _ in range(matmuls)]  # each fills a command buffer
+
+    def one_round(recorder, state):
+        x = fresh(1, 8192) + attend(state, 10).sum()
+        for weight in weights:
+            x = x @ weight
+        recorder.dispatch(x)
+        recorder.wait(attend(state, 11))
+
+    assert bool(total(count(one_round, weights), "kv_copy_bytes")) == is_copied
+
+
 def test_a_planted_wait_is_seen_and_frees_the_cache():
     def one_round(recorder, state):
         first = attend(state, 10)
@@ -312,6 +326,21 @@ def test_our_rounds_read_the_weights_that_they_should(tmp_path):
     matrices = 2 * 128 * 128 + (256 + 64 + 64 + 128) * 128 + 3 * 128 * 256 + 512 * 128
     assert rows["mtp"]["draft_bytes"] == pytest.approx(2 * four_bit_bytes(matrices), rel=0.02)
     assert rows["mtp"]["tokens_per_round"] == pytest.approx(1 + 0.979 + 0.867)
+
+
+@pytest.mark.parametrize(
+    ("pack", "most_launches"),
+    [("qwen-3.8-27b", 0.7), ("qwen-3.6-35b-a3b", 0.7), ("gemma-4-31b", 1)],
+)
+def test_the_mac_packs_rounds_stay_lean(pack, most_launches):
+    """Only counts are asserted. The harness reports the host times."""
+    rows = rows_by_side(pack)
+    assert rows["ar"]["launches"] < most_launches * rows["mlx-lm"]["launches"]
+    for mode in ("ar", "mtp", "auto"):
+        assert (rows[mode]["waits"], rows[mode]["kv_copy_bytes"]) == (1, 0)
+    if pack == "qwen-3.8-27b":
+        assert rows["mtp"]["rows"] == 4
+        assert rows["mtp"]["draft_bytes"] <= 0.12 * rows["mtp"]["verify_bytes"]
 
 
 def test_a_wait_planted_in_the_engine_is_seen(tmp_path, monkeypatch):

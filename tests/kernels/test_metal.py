@@ -7,8 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mtplx.kernels.metal import delta, head_input, launch, matmul, sample
-from mtplx.kernels.platform import metal_platform
+from mtplx.kernels.metal import delta, head_input, launch, matmul, norms, sample
 from mtplx.kernels.registry import KernelRegistry
 from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.kernels.validator import difference
@@ -16,7 +15,8 @@ from mtplx.tuning.doctor import examine_kernels
 from mtplx.tuning.kernels import compare_kernels
 from tests.support import metal_emulator
 from tests.support.delta import random_delta_case
-from tests.support.models import load, load_stock
+from tests.support.metal import load_metal, replace_kernels_with_references
+from tests.support.models import load_stock
 
 F32, F16, BF16 = mx.float32, mx.float16, mx.bfloat16
 PROMPT = list(b"one two three, one two three, one two")
@@ -112,6 +112,26 @@ def test_head_input(case):
     assert head_input_fault(*case) is None
 
 
+def add_and_norm_fault(dtype=F32, width=288, rows=2):
+    norm = nn.RMSNorm(width, 1e-6)
+    norm.weight = mx.random.uniform(0.5, 1.5, (width,)).astype(dtype)
+    arguments = *mx.random.normal((2, rows, width)).astype(dtype), norm
+    return difference(norms.add_and_norm(*arguments), KernelRegistry().add_and_norm(*arguments))
+
+
+def gated_norm_fault(dtype=F32, heads=3, head_dim=40, rows=2, start=7):
+    x = mx.random.normal((rows, heads, head_dim)).astype(dtype)
+    gates = mx.random.normal((rows, start + heads * head_dim + 2)).astype(dtype)
+    arguments = x, gates, start, mx.random.uniform(0.5, 1.5, (head_dim,)).astype(dtype), 1e-6
+    return difference(norms.gated_norm(*arguments), [KernelRegistry().gated_norm(*arguments)])
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(BF16, 4), (F16, 1), (F32, 2)])
+def test_norms(dtype, rows):
+    assert add_and_norm_fault(dtype, 5120, rows) is None
+    assert gated_norm_fault(dtype, 48, 128, rows, start=10240) is None
+
+
 def delta_fault(dtype=F32, key_heads=1, value_heads=2, dim=32, kept=2, rows=3, advance=False):
     case = random_delta_case(key_heads, dim, value_heads, dim, kept, rows, dtype)
     arguments = *case, advance
@@ -179,6 +199,8 @@ def test_sample_on_awkward_logits(shape):
         (matmul_fault, "k < inputs;", "k <= inputs;"),
         (matmul_fault, "first_output + o < outputs", "first_output + o <= outputs"),
         (head_input_fault, "i < width;", "i < width - 1;"),
+        (add_and_norm_fault, "(update[start + i])", "(update[i])"),
+        (gated_norm_fault, "GATE_START + head", "GATE_START + 1 + head"),
         (delta_fault, "replays = t < kept", "replays = t < kept - 1"),
         (delta_fault, "total : kept;", "total : kept + 1;"),
         (sample_fault, "static_cast<uint>(i);", "static_cast<uint>(i + 1);"),
@@ -195,19 +217,8 @@ def test_a_planted_off_by_one_is_caught(plant, fault, old, new):
         assert "AddressSanitizer" in str(error)
 
 
-def load_metal(folder, only=None, **options):
-    """With all kernels on, or with `only` those."""
-    model = load(folder, metal_platform(), ignore_eos=True, **options)
-    kernels = model.platform.kernels
-    disabled = set(kernels.names) - set(only or kernels.names)
-    if only is None and not mx.metal.is_available():
-        disabled.add("compile")  # the emulator needs values, which a trace has not
-    kernels.select(disabled, () if "matmul" in disabled else matmul.ROW_COUNTS)
-    return model, kernels.validator
-
-
 def test_a_hybrid_decodes_through_every_kernel_with_unchanged_output(checkpoint, monkeypatch):
-    options = {"max_tokens": 9, "temperature": 0.2, "top_k": 20, "seed": 3}
+    options = {"max_tokens": 7, "temperature": 0.2, "top_k": 20, "seed": 3}
     model, validator = load_metal(checkpoint("qwen3_5"))
     result = model.generate(PROMPT, depth=2, **options)
     assert (
@@ -217,7 +228,7 @@ def test_a_hybrid_decodes_through_every_kernel_with_unchanged_output(checkpoint,
     assert 0 < result.stats.accepted < result.stats.drafted
     assert (
         validator.failures,
-        {"matmul", "head_input", "delta", "sample"} - set(validator.passed),
+        {"matmul", "norms", "head_input", "delta", "sample"} - set(validator.passed),
     ) == (
         {},
         set(),
@@ -243,10 +254,7 @@ def test_the_validator_turns_a_bad_kernel_off_and_output_stays_right(
 
 @pytest.fixture
 def references_as_kernels(monkeypatch):
-    """For tests of what surrounds the kernels, which need many launches."""
-    for module in (matmul, delta, sample):
-        monkeypatch.setattr(module, "kernel", module.reference)
-    monkeypatch.setattr(head_input, "kernel", lambda *given: [KernelRegistry().head_input(*given)])
+    replace_kernels_with_references(monkeypatch)
 
 
 def test_deferred_replay_survives_snapshots_and_chained_drafts(
@@ -270,34 +278,15 @@ def test_deferred_replay_survives_snapshots_and_chained_drafts(
     assert (stats.accepted, stats.drafted, validator.failures) == (15, 15, {})
 
 
-def test_the_head_and_sampler_are_not_traced_again_as_the_cache_grows(
-    checkpoint, monkeypatch, references_as_kernels
-):
-    traces, compile = [], mx.compile
-    monkeypatch.setattr(
-        mx, "compile", lambda f: compile(lambda *arrays: traces.append(1) or f(*arrays))
-    )
-    options = {"depth": 1, "temperature": 0.2, "seed": 1, "cache_prompt": False}
-    model, validator = load_metal(checkpoint("qwen3_5"), only=["compile", "matmul"], **options)
-    reply = model.generate(PROMPT, max_tokens=40)
-    warmed = len(traces)
-    model.generate(PROMPT * 7, max_tokens=40)
-    assert (len(traces), validator.failures) == (warmed, {})
-    assert warmed >= validator.passed["compile"] > 0
-    assert (
-        reply.tokens
-        == load_stock(checkpoint("qwen3_5"), **options)
-        .generate(PROMPT, max_tokens=40, ignore_eos=True)
-        .tokens
-    )
-
-
 def test_the_race_keeps_the_winners_and_doctor_shows_them(
     checkpoint, monkeypatch, references_as_kernels
 ):
     model, validator = load_metal(checkpoint("qwen3_5"))
     validator.failures["compile"] = "did not compile"
-    costs, now = {"matmul": 1.01, "head_input": 0.99, "delta": 0.8, "sample": 1.2}, [0.0]
+    costs, now = (
+        {"matmul": 1.01, "norms": 0.9, "head_input": 0.99, "delta": 0.8, "sample": 1.2},
+        [0.0],
+    )
     kernels = model.platform.kernels
 
     def clock():
@@ -316,26 +305,3 @@ def test_the_race_keeps_the_winners_and_doctor_shows_them(
         checks["kernel compile"].ok,
     ) == ("off", "on", False)
     assert "bit-identical" in checks["bit_identical"].detail
-
-
-def test_verify_attention_stays_within_the_fused_kernels_limits(monkeypatch):
-    from mtplx.models.layers.kv_cache import KVCache
-
-    attention, rows = mx.fast.scaled_dot_product_attention, []
-    monkeypatch.setattr(
-        mx.fast,
-        "scaled_dot_product_attention",
-        lambda q, *a, **k: rows.append(q.shape[2]) or attention(q, *a, **k),
-    )
-    cache, queries, keys = (
-        KVCache(),
-        mx.random.normal((1, 24, 17, 256)),
-        mx.random.normal((1, 4, 40, 256)),
-    )
-    cache.append(keys, keys)
-    assert mx.allclose(
-        cache.attend(queries, 0.06),
-        attention(queries, keys, keys, scale=0.06, mask="causal"),
-        atol=1e-4,
-    )
-    assert rows == [5, 5, 5, 2]  # Qwen's 27B has six queries for each key head

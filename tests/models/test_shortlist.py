@@ -11,6 +11,8 @@ from mlx.utils import tree_flatten
 
 from mtplx.models.heads import shortlist as module
 from mtplx.models.heads.shortlist import Shortlist
+from tests.support.logits import PROMPT
+from tests.support.models import load_stock
 
 SIZE = 64
 
@@ -194,3 +196,19 @@ def test_an_unknown_kind_of_layer_gets_no_shortlist():
 def test_a_width_that_cannot_be_quantized_is_refused():
     with pytest.raises(ValueError, match="multiple of 32, not 100"):
         Shortlist(output_layer(width=100))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_head_drafts_from_its_shortlist_unless_told_otherwise(checkpoint, monkeypatch, family):
+    calls, call = [], Shortlist.__call__
+    monkeypatch.setattr(Shortlist, "saves_bytes", lambda output: True)
+    monkeypatch.setattr(Shortlist.__init__, "__defaults__", (34,))  # an eighth of the vocabulary
+    monkeypatch.setattr(Shortlist, "__call__", lambda *given: calls.append(1) or call(*given))
+    options = {"max_tokens": 40, "ignore_eos": True, "temperature": 0.1, "seed": 1}
+    model = load_stock(checkpoint(family), **options)
+    whole = model.generate(PROMPT, depth=2, draft_vocab="off")
+    assert not calls
+    short = model.generate(PROMPT, depth=2)
+    assert len(calls) == short.stats.drafted
+    assert short.tokens == whole.tokens
+    assert short.stats.accepted >= 0.8 * whole.stats.accepted > 0

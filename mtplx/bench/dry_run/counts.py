@@ -22,6 +22,9 @@ GATHERS = frozenset({"Gather", "GatherAxis", "DynamicSlice"})
 EXPERT_MATMULS = frozenset({"GatherQMM", "GatherMM"})
 # Outputs of other operations are small, or are never written once `mx.compile` has fused them.
 WRITERS = SORTS | {"CustomKernel", "Concatenate", "Matmul", "Softmax", "Dequantize", "Full"}
+# MLX commits a command buffer once its inputs have this many elements, and stops encoding while
+# more than this many are unfinished (mlx/backend/metal/device.cpp and mlx/transforms.cpp).
+COMMAND_BUFFER_ELEMENTS, MAX_ACTIVE_COMMAND_BUFFERS = 51 * 2**20, 10
 INDEX_TYPES = (mx.int32, mx.uint32, mx.int64)
 
 
@@ -47,7 +50,8 @@ class _Buffer:
     call: int = -1  # the call that made it; -1 for a constant
     weight: int | None = None  # its index among the model's weights
     is_cache: bool = False  # whether it is updated in place, as a KV cache is
-    read_by: set[int] = field(default_factory=set)  # calls
+    # The calls that read it, each with the last command buffer in which it does.
+    read_by: dict[int, int] = field(default_factory=dict)
 
 
 class _Array(NamedTuple):
@@ -122,7 +126,9 @@ class _Counter:
         self._calls, self._graph, self._vocabulary_size = calls, graph, vocabulary_size
         self._drafts = set() if target_weights is None else _draft_arrays(graph, target_weights)
         self._arrays: dict[str, _Array] = {}
-        self._updates: list[tuple[int, int, _Array]] = []  # call, last finished call, its input
+        # For each slice update: its call, the last finished call, its command buffer, its input.
+        self._updates: list[tuple[int, int, int, _Array]] = []
+        self._command_buffer = self._buffer_elements = 0
         self._call = 0
         self._finished = -1  # the last call whose work the host has waited for
 
@@ -162,7 +168,7 @@ class _Counter:
             work.launches[node.operation] += extra
         is_update = node.operation in SLICE_UPDATES
         if is_update:
-            self._updates.append((self._call, self._finished, inputs[0]))
+            self._updates.append((self._call, self._finished, self._command_buffer, inputs[0]))
         for index, array in enumerate(inputs):
             if not (is_update and index == 0):
                 self._count_read(node, index, array)
@@ -173,6 +179,11 @@ class _Counter:
             self._store(output, _Buffer(self._call, is_cache=is_update), layout)
             if node.operation in WRITERS:
                 work.written_bytes += self._arrays[output.name].nbytes
+        # Only weights are counted, so command buffers are never taken to end too early.
+        weights = [array for array in inputs if array.buffer.weight is not None]
+        self._buffer_elements += sum(array.layout.stored_elements for array in weights)
+        if self._buffer_elements >= COMMAND_BUFFER_ELEMENTS:
+            self._command_buffer, self._buffer_elements = self._command_buffer + 1, 0
 
     def _count_view(self, node: Node, inputs: list[_Array]) -> None:
         for position, output in enumerate(node.outputs):
@@ -190,7 +201,7 @@ class _Counter:
     def _count_copy(self, source: _Array, reason: str) -> None:
         work = self.works[self._call]
         work.launches[reason] += 1
-        source.buffer.read_by.add(self._call)
+        source.buffer.read_by[self._call] = self._command_buffer
         if source.buffer.is_cache:
             work.kv_copy_bytes += source.nbytes
         else:
@@ -198,7 +209,7 @@ class _Counter:
 
     def _count_read(self, node: Node, index: int, array: _Array) -> None:
         work, buffer = self.works[self._call], array.buffer
-        buffer.read_by.add(self._call)
+        buffer.read_by[self._call] = self._command_buffer
         # A matrix may also be made from the weights after they are loaded, for a draft vocabulary.
         is_matrix = node.operation == "QuantizedMatmul" and index > 0
         if buffer.weight is not None or (is_matrix and not buffer.is_cache):
@@ -238,13 +249,18 @@ class _Counter:
         else:
             work.verify_bytes += size
 
-    def _count_donation(self, call: int, finished: int, source: _Array) -> None:
+    def _count_donation(
+        self, call: int, finished: int, command_buffer: int, source: _Array
+    ) -> None:
         """A command buffer holds its inputs until it completes (mlx/backend/metal/eval.cpp). So a
         slice update copies its whole buffer if unfinished work of the same round reads it."""
         this_round = self._calls[call].round
         is_held = any(
-            reader > finished and self._calls[reader].round >= this_round
-            for reader in source.buffer.read_by
+            reader > finished
+            and self._calls[reader].round >= this_round
+            # Past twice MLX's limit, the reader has surely finished before this is encoded.
+            and command_buffer - read_in <= 2 * MAX_ACTIVE_COMMAND_BUFFERS
+            for reader, read_in in source.buffer.read_by.items()
         )
         if is_held or not source.layout.is_row_major:
             work = self.works[call]

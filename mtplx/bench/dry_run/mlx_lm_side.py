@@ -23,6 +23,9 @@ def mlx_lm_loop(model: Any, sampling: Sampling, context: int) -> DecodeLoop:
     )
 
     def loop(recorder: Recorder, rounds: int) -> None:
+        # Each module that was built has added a lazy step to MLX's random state, and MLX would
+        # overflow the stack in walking them all.
+        mx.random.seed(0)
         prompt = mx.zeros(context, mx.uint32)
         with recorder.intercepting(values=lambda array: 0):
             tokens = generate_step(

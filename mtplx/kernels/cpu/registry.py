@@ -14,7 +14,7 @@ from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack, co
 from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.kernels.quantization import Quantization
 from mtplx.kernels.recurrence import DeltaRule, RecurrentState
-from mtplx.kernels.registry import KernelRegistry
+from mtplx.kernels.registry import KernelRegistry, gate_in
 
 LANES = 8  # the norm kernel takes widths that this divides
 
@@ -54,10 +54,12 @@ class CpuKernels(KernelRegistry):
         product: mx.array = self.library.swiglu(gate, x)
         return product
 
-    def gated_norm(self, x: mx.array, gate: mx.array, weight: mx.array, eps: float) -> mx.array:
+    def gated_norm(
+        self, x: mx.array, gates: mx.array, start: int, weight: mx.array, eps: float
+    ) -> mx.array:
         if weight.size % LANES:
-            return super().gated_norm(x, gate, weight, eps)
-        return self.swiglu(gate, self.library.norm(x, weight, eps))
+            return super().gated_norm(x, gates, start, weight, eps)
+        return self.swiglu(gate_in(gates, start, x), self.library.norm(x, weight, eps))
 
     def delta_rule(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mtplx.kernels.metal import delta, head_input, matmul
+from mtplx.kernels.metal import delta, head_input, matmul, norms
 from mtplx.kernels.recurrence import DeltaRule, RecurrentState
 from mtplx.kernels.registry import Compiled, KernelRegistry
 from mtplx.kernels.validator import KernelValidator
@@ -20,11 +20,11 @@ class MetalKernels(KernelRegistry):
     """Kernels that save launches are on by default. Our matmul does the same work as MLX's in
     another way, so it is off until it is pinned or the tuner finds it faster."""
 
-    names = ("matmul", "head_input", "delta", "sample", "compile")
+    names = ("matmul", "norms", "head_input", "delta", "sample", "compile")
 
     def __init__(self, validator: KernelValidator | None = None) -> None:
         super().__init__(validator)
-        self._modules: list[weakref.ref[Any]] = []  # weak, so that a model can be unloaded
+        self._linears: list[weakref.ref[Any]] = []  # weak, so that a model can be unloaded
         self._stock_classes = matmul.subclasses(self._multiply)
 
     def select(self, disabled: Collection[str] = (), matmul_rows: Collection[int] = ()) -> None:
@@ -34,7 +34,7 @@ class MetalKernels(KernelRegistry):
 
     def pin_matmul(self) -> None:
         self.select(self.validator.disabled, matmul.ROW_COUNTS)
-        linears = [layer for layer in self._layers() if isinstance(layer, matmul.LINEAR_CLASSES)]
+        linears = self._linear_layers()
         uncovered = {matmul.describe(layer) for layer in linears if not matmul.covers(layer)}
         if uncovered:
             log.warning(
@@ -44,12 +44,12 @@ class MetalKernels(KernelRegistry):
             )
 
     def register(self, module: Any) -> None:
-        self._modules = [ref for ref in self._modules if ref() is not None] + [weakref.ref(module)]
+        added = [layer for layer in module.modules() if isinstance(layer, matmul.LINEAR_CLASSES)]
+        self._linears = list(map(weakref.ref, self._linear_layers() + added))
         self._set_linear_classes()
 
-    def _layers(self) -> list[Any]:
-        modules = [module for ref in self._modules if (module := ref()) is not None]
-        return [layer for module in modules for layer in module.modules()]
+    def _linear_layers(self) -> list[Any]:
+        return [layer for reference in self._linears if (layer := reference()) is not None]
 
     def _set_linear_classes(self) -> None:
         """A layer is of our subclass only while our matmul is in use, so otherwise it costs
@@ -58,7 +58,7 @@ class MetalKernels(KernelRegistry):
             changes = {stock: ours for ours, stock in self._stock_classes.items()}
         else:
             changes = self._stock_classes
-        for layer in self._layers():
+        for layer in self._linear_layers():
             if type(layer) in changes and matmul.covers(layer):
                 object.__setattr__(layer, "__class__", changes[type(layer)])
 
@@ -77,6 +77,24 @@ class MetalKernels(KernelRegistry):
 
     def compile(self, function: Callable[..., Any]) -> Compiled:
         return _Traced(function, self)
+
+    def add_and_norm(self, x: mx.array, update: mx.array, norm: Any) -> list[mx.array]:
+        stock = super().add_and_norm
+        if not norms.covers(x, update, norm.weight):
+            return stock(x, update, norm)
+        case = "add", len(x) > 1, x.shape[1], x.dtype
+        return self.validator.run("norms", case, norms.add_and_norm, stock, x, update, norm)
+
+    def gated_norm(
+        self, x: mx.array, gates: mx.array, start: int, weight: mx.array, eps: float
+    ) -> mx.array:
+        arguments, stock = (x, gates, start, weight, eps), super().gated_norm
+        if not norms.covers(x, gates, weight):
+            return stock(*arguments)
+        case = "gated", len(x) > 1, x.shape[1:], x.dtype
+        return self.validator.run(
+            "norms", case, norms.gated_norm, lambda *given: [stock(*given)], *arguments
+        )[0]
 
     def head_input(
         self, tokens: mx.array, states: mx.array, embedding: Any, token_norm: Any, state_norm: Any

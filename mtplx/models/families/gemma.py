@@ -10,11 +10,12 @@ from mlx_lm.models import gemma4_text
 from mtplx.kernels.interface import Span
 from mtplx.kernels.platform import Platform
 from mtplx.kernels.quantization import Quantization
+from mtplx.kernels.registry import KernelRegistry
 from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families.base import Family
 from mtplx.models.files.checkpoint import Checkpoint, HeadSource
 from mtplx.models.heads.base import Head, HeadOutput, last_rows
-from mtplx.models.layers.attention import AttentionLayer, Projected
+from mtplx.models.layers.attention import AttentionLayer
 from mtplx.models.layers.kv_cache import KVCache
 from mtplx.models.layers.mlp import replace_mlps
 from mtplx.models.layers.model_cache import ModelCache
@@ -33,30 +34,20 @@ ASSISTANTS = {
 class GemmaLayer(AttentionLayer):
     """A layer without keys and values of its own attends to an earlier layer's cache."""
 
-    def __init__(self, block: Any, kv_bits: int | None = None) -> None:
+    def __init__(self, block: Any, kernels: KernelRegistry, kv_bits: int | None = None) -> None:
         replace_mlps(block, gemma4_text.geglu)
-        super().__init__(block, kv_bits, join=True)
+        super().__init__(block, kv_bits, kernels=kernels)
 
     def new_cache(self) -> KVCache:
         if self._attention.is_sliding:
             return KVCache(window=self._block.config.sliding_window)
         return super().new_cache()
 
-    def project(self, x: mx.array) -> Projected:
-        attention = self._attention
-        queries, *others = (
-            mx.unflatten(y, -1, (-1, attention.head_dim))
-            for y in self._projections(self._block.input_layernorm(x))
-        )
-        heads = [attention.q_norm(queries)]
-        if others:  # some layers make keys and values from one projection
-            heads += [attention.k_norm(others[0]), attention.v_norm(others[-1])]
-        return Projected(heads, [])
-
     def finish(self, x: mx.array, attended: mx.array, *others: mx.array) -> mx.array:
         block = self._block
-        x = x + block.post_attention_layernorm(self._attention.o_proj(attended.flatten(1)))
-        y = block.mlp(block.pre_feedforward_layernorm(x))
+        update = block.post_attention_layernorm(self._attention.o_proj(attended.flatten(1)))
+        x, normed = self._add_and_norm(x, update, block.pre_feedforward_layernorm)
+        y = block.mlp(normed)
         if block.enable_moe:
             routed = block.experts(block.pre_feedforward_layernorm_2(x), *block.router(x))
             y = block.post_feedforward_layernorm_1(y) + block.post_feedforward_layernorm_2(routed)
@@ -69,7 +60,7 @@ class GemmaLayer(AttentionLayer):
 
 class GemmaTarget(DecoderTarget):
     def __init__(self, model: Any, platform: Platform, kv_bits: int | None) -> None:
-        layers = [GemmaLayer(block, kv_bits) for block in model.layers]
+        layers = [GemmaLayer(block, platform.kernels, kv_bits) for block in model.layers]
         super().__init__(model, layers, platform, cache_indexes=model.model.previous_kvs)
 
     def embed(self, tokens: mx.array) -> mx.array:
@@ -169,7 +160,7 @@ class Assistant(Head):
         }
         blocks = self.module.model["layers"]
         self._stack = build_stack(
-            [AssistantLayer(block) for block in blocks],
+            [AssistantLayer(block, platform.kernels) for block in blocks],
             platform,
             cache_indexes=[last_cache[block.layer_type] for block in blocks],
         )

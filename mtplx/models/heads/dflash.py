@@ -17,9 +17,10 @@ from mtplx.kernels.quantization import Quantization
 from mtplx.models.decoder import DecoderTarget
 from mtplx.models.files.checkpoint import Config, HeadSource
 from mtplx.models.heads.base import Head, HeadOutput, last_rows
-from mtplx.models.layers.attention import AttentionLayer, by_sequence, heads_first
+from mtplx.models.layers.attention import AttentionLayer, by_sequence
 from mtplx.models.layers.kv_cache import KVCache
 from mtplx.models.layers.model_cache import ModelCache
+from mtplx.models.layers.qkv import heads_first
 from mtplx.models.weights import load_strictly
 from mtplx.types import DFLASH, ModelError
 

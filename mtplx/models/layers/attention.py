@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.activations import swiglu
@@ -12,7 +12,7 @@ from mtplx.kernels.interface import DecoderWeights, Layer, Span, concatenate
 from mtplx.kernels.registry import KernelRegistry
 from mtplx.models.layers.kv_cache import KVCache
 from mtplx.models.layers.mlp import MATRICES, Activation, replace_mlps
-from mtplx.models.layers.projections import Projections
+from mtplx.models.layers.qkv import Projected, qkv_for, rows_first
 
 
 def by_sequence(spans: Sequence[Span], *packed: mx.array) -> Iterator[tuple[Any, ...]]:
@@ -20,21 +20,6 @@ def by_sequence(spans: Sequence[Span], *packed: mx.array) -> Iterator[tuple[Any,
     ends = list(accumulate(span.rows for span in spans[:-1]))
     parts = (mx.split(x, ends) if ends else [x] for x in packed)
     return zip(spans, *parts, strict=True)
-
-
-def heads_first(x: mx.array) -> mx.array:
-    """[rows, heads, head_dim] to [1, heads, rows, head_dim]."""
-    return mx.expand_dims(x.swapaxes(0, 1), 0)
-
-
-def rows_first(x: mx.array) -> mx.array:
-    """[1, heads, rows, head_dim] to [rows, heads, head_dim]."""
-    return x.squeeze(0).swapaxes(0, 1)
-
-
-class Projected(NamedTuple):
-    heads: list[mx.array]  # queries, then keys and values if any, each [rows, heads, head_dim]
-    carried: list[mx.array]  # what `finish` needs besides, such as an output gate
 
 
 class AttentionLayer:
@@ -47,49 +32,40 @@ class AttentionLayer:
         kv_bits: int | None = None,
         has_output_gate: bool = False,
         causal: bool = True,
-        join: bool = False,
+        kernels: KernelRegistry | None = None,
     ) -> None:
+        """Without `kernels` the block's modules are used as they are, so it can be trained."""
         self._block, self._attention = block, block.self_attn
         self._kv_bits, self._has_output_gate, self._causal = kv_bits, has_output_gate, causal
-        names = [name for name in ("q_proj", "k_proj", "v_proj") if name in self._attention]
-        self._projections = Projections(self._attention, names, join)
-        self._rope, self._scale = self._attention.rope, self._attention.scale
+        self._qkv = qkv_for(self._attention, has_output_gate, join=kernels is not None)
+        self._add_and_norm = (kernels or KernelRegistry()).add_and_norm
+        self._scale = self._attention.scale
 
     @property
     def can_compile(self) -> bool:
         """Dynamic RoPE scaling needs the position as a number, and a trace has it as an array."""
-        return not isinstance(self._rope, DynamicNTKScalingRoPE)
+        return not isinstance(self._attention.rope, DynamicNTKScalingRoPE)
 
     def new_cache(self) -> KVCache:
         return KVCache(bits=self._kv_bits)
 
     def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
-        heads, carried = self.project(x)
+        heads, gate = self.project(x)
         attended = [
             rows_first(self.attend(span.cache, *self.rotate(own, span.position)))
             for span, *own in by_sequence(spans, *heads)
         ]
-        return self.finish(x, concatenate(attended), *carried, *side_inputs)
+        return self.finish(x, concatenate(attended), *gate, *side_inputs)
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans)  # MLX is lazy, so the unused output is never computed
 
     def project(self, x: mx.array) -> Projected:
-        attention, head_dim = self._attention, self._attention.head_dim
-        q, k, v = self._projections(self._block.input_layernorm(x))
-        k, v = (mx.unflatten(y, -1, (-1, head_dim)) for y in (k, v))
-        if self._has_output_gate:  # each head's query is followed by its gate
-            q, *gate = mx.split(mx.unflatten(q, -1, (-1, 2 * head_dim)), 2, axis=-1)
-        else:
-            q, gate = mx.unflatten(q, -1, (-1, head_dim)), []
-        if "q_norm" in attention:
-            q, k = attention.q_norm(q), attention.k_norm(k)
-        return Projected([q, k, v], gate)
+        return self._qkv.project(self._block.input_layernorm(x))
 
     def rotate(self, heads: Sequence[mx.array], position: int | mx.array) -> list[mx.array]:
-        """Apply RoPE to one sequence's queries and keys, and put the heads' axis first."""
-        rotated = [self._rope(heads_first(x), offset=position) for x in heads[:2]]
-        return rotated + [heads_first(values) for values in heads[2:]]
+        """One sequence's share of `Projected.heads`, as `attend` takes it."""
+        return self._qkv.rotate(heads, position)
 
     def attend(self, cache: KVCache, queries: mx.array, *keys_and_values: mx.array) -> mx.array:
         """Cache one sequence's new entries, and attend: [1, heads, rows, head_dim] in and out."""
@@ -98,13 +74,14 @@ class AttentionLayer:
         return cache.attend(queries, self._scale, self._causal)
 
     def finish(self, x: mx.array, attended: mx.array, *others: mx.array) -> mx.array:
-        """The output projection and the MLP. `others` are what `project` carried over, then the
-        pass's side inputs."""
+        """The output projection and the MLP. `others` are the output gate, if there is one,
+        and then the pass's side inputs."""
         block = self._block
         if self._has_output_gate:
             attended = attended * mx.sigmoid(others[0])
-        x = x + self._attention.o_proj(attended.flatten(1))
-        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
+        update = self._attention.o_proj(attended.flatten(1))
+        x, normed = self._add_and_norm(x, update, block.post_attention_layernorm)
+        return mx.add(x, block.mlp(normed))
 
 
 def attention_layer(
@@ -130,4 +107,4 @@ def attention_layer(
     if not kv_bits and (fused := kernels.fuse_layer(weights)):
         return fused
     replace_mlps(block, activation)
-    return AttentionLayer(block, kv_bits, has_output_gate, join=True)
+    return AttentionLayer(block, kv_bits, has_output_gate, kernels=kernels)

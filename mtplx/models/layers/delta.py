@@ -96,13 +96,15 @@ class DeltaLayer:
         self._is_interleaved = "in_proj_qkvz" in net
         names = ("qkvz", "ba") if self._is_interleaved else ("qkv", "z", "a", "b")
         self._projections = Projections(net, [f"in_proj_{name}" for name in names])
+        is_joined = self._projections.is_one_matmul and not self._is_interleaved
+        self._gate_start = self._rule.channels if is_joined else 0
         replace_mlps(block, kernels.swiglu)
 
     def new_cache(self) -> DeltaCache:
         return DeltaCache(self._rule, self._kernels)
 
     def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
-        inputs, gate = self._project(x)
+        inputs, gates = self._project(x)
         outputs = []
         for (cache, rows, _), own in by_sequence(spans, inputs):
             advance = cache.advances(rows)
@@ -110,7 +112,7 @@ class DeltaLayer:
             output, state = self._kernels.delta_rule(self._rule, state, replay, own, advance)
             cache.write(state, None if advance else own)
             outputs.append(output)
-        return self._finish(x, concatenate(outputs), gate)
+        return self._finish(x, concatenate(outputs), gates)
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
         self(x, spans)
@@ -119,31 +121,33 @@ class DeltaLayer:
         self, x: mx.array, state: RecurrentState, replay: mx.array | None, advance: bool
     ) -> tuple[mx.array, RecurrentState, mx.array]:
         """One sequence's pass as a pure function: the output, the state, and the rule's inputs."""
-        inputs, gate = self._project(x)
+        inputs, gates = self._project(x)
         output, state = self._kernels.delta_rule(self._rule, state, replay, inputs, advance)
-        return self._finish(x, output, gate), state, inputs
+        return self._finish(x, output, gates), state, inputs
 
     def _project(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        """The delta rule's inputs (see kernels/recurrence.py), and the output gate."""
-        rule, normed = self._rule, self._block.input_layernorm(x)
+        """The delta rule's inputs (see kernels/recurrence.py), and the array that has the output
+        gate from column `_gate_start` on."""
+        normed = self._block.input_layernorm(x)
         if self._is_interleaved:  # Qwen3-Next orders the same projections by key head
             *qkv, gate, b, a = self._net.fix_query_key_value_ordering(
                 *self._projections(normed[None])
             )
             parts = [part.reshape(len(x), -1) for part in (*qkv, a, b)]
-            return mx.concatenate(parts, axis=-1), gate
+            return mx.concatenate(parts, axis=-1), gate.reshape(len(x), -1)
         if self._projections.is_one_matmul:
             inputs = self._projections.unsplit(normed)
-            return inputs, inputs[:, rule.channels : -2 * rule.value_heads]
+            return inputs, inputs
         qkv_joined, gate, a, b = self._projections(normed)
         return mx.concatenate([qkv_joined, a, b], axis=-1), gate
 
-    def _finish(self, x: mx.array, output: mx.array, gate: mx.array) -> mx.array:
+    def _finish(self, x: mx.array, output: mx.array, gates: mx.array) -> mx.array:
         block, net = self._block, self._net
-        gate = gate.reshape(output.shape)
-        output = self._kernels.gated_norm(output, gate, net.norm.weight, net.norm.eps)
+        output = self._kernels.gated_norm(
+            output, gates, self._gate_start, net.norm.weight, net.norm.eps
+        )
         output = net.out_proj(output.flatten(1))
         if (group := getattr(net, "sharding_group", None)) is not None:
             output = mx.distributed.all_sum(output, group=group)
-        x = x + output
-        return mx.add(x, block.mlp(block.post_attention_layernorm(x)))
+        x, normed = self._kernels.add_and_norm(x, output, block.post_attention_layernorm)
+        return mx.add(x, block.mlp(normed))

@@ -6,8 +6,9 @@ from typing import Any
 import mlx.core as mx
 
 from mtplx.kernels.interface import Span
-from mtplx.models.layers.attention import by_sequence, heads_first
+from mtplx.models.layers.attention import by_sequence
 from mtplx.models.layers.kv_cache import KVCache
+from mtplx.models.layers.qkv import heads_first
 
 MAX_SCORES = 2**26  # attention scores in memory at once, over rows, heads and positions
 EXPANDED_FROM = 256  # from this many rows, it is faster to expand the cache into keys and values

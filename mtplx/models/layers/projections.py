@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -69,13 +69,27 @@ class Projections:
 
     @property
     def is_one_matmul(self) -> bool:
-        return len(self._layers) == 1
+        """Whether several layers have all been joined."""
+        return len(self._layers) == 1 and bool(self._layers[0][1])
+
+    def reorder(self, order: Sequence[int]) -> None:
+        """Put the outputs of the one matmul in another order. Only `unsplit` works after this."""
+        ((name, _),) = self._layers
+        layer, indexes = self._owner[name], mx.array(list(order))
+        for key, tensor in layer.parameters().items():
+            layer[key] = tensor[indexes]
 
     def unsplit(self, x: mx.array) -> mx.array:
         """All outputs side by side, where they come from one matmul."""
         ((name, _),) = self._layers
         y: mx.array = self._owner[name](x)
         return y
+
+    @property
+    def widths(self) -> list[int]:
+        """Of each of the layers that were joined into the one matmul."""
+        ((name, splits),) = self._layers
+        return [stop - start for start, stop in pairwise([0, *splits, _width(self._owner[name])])]
 
     def __call__(self, *arguments: Any) -> list[mx.array]:
         outputs: list[mx.array] = []

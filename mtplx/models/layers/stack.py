@@ -11,8 +11,9 @@ from mtplx.kernels.interface import Cache, Layer, Span, Stack
 from mtplx.kernels.platform import Platform
 from mtplx.kernels.recurrence import RecurrentState
 from mtplx.kernels.registry import Compiled
-from mtplx.models.layers.attention import AttentionLayer, rows_first
+from mtplx.models.layers.attention import AttentionLayer
 from mtplx.models.layers.delta import DeltaCache, DeltaLayer
+from mtplx.models.layers.qkv import rows_first
 
 # After this many layers, the device starts on what has been built while the host builds the rest.
 DISPATCH_AFTER = (3, 15)
@@ -120,7 +121,7 @@ class CompiledStack(SequentialStack):
         for run, function in zip(self._runs, self._functions_for(variant), strict=True):
             recurrent: list[DeltaCache] = caches[run.first : run.stop]
             states = [cache.read(dtype) for cache in recurrent]
-            x, heads, carried, updates, own_aux = function.for_shapes(shapes)(
+            x, heads, gate, updates, own_aux = function.for_shapes(shapes)(
                 x, offset, [*attended, *side_inputs], states
             )
             for cache, (tail, state, pending) in zip(recurrent, updates, strict=True):
@@ -128,7 +129,7 @@ class CompiledStack(SequentialStack):
             aux_states += own_aux
             if run.following:
                 cache = caches[self._cache_indexes[run.stop]]
-                attended = [run.following.attend(cache, *heads), *carried]
+                attended = [run.following.attend(cache, *heads), *gate]
                 if run.stop in self._dispatched:
                     self._device.dispatch_early(attended)
         by_layer = dict(zip(sorted(set(aux_layers)), aux_states, strict=True))
@@ -164,7 +165,7 @@ def _run_layers(
     attended: list[mx.array],
     states: list[tuple[tuple[mx.array, mx.array], mx.array | None]],
 ) -> list[object]:
-    """Returns x; the following layer's heads and what it carries over; each recurrent layer's
+    """Returns x; the following layer's heads and output gate; each recurrent layer's
     tail, state and pending rows; and the auxiliary hidden states."""
     outputs, updates = {}, []
     if run.previous:
@@ -174,9 +175,9 @@ def _run_layers(
         outputs[run.first + index] = x
         updates.append([*state, None if variant.advances else inputs])
     heads: list[mx.array] = []
-    carried: list[mx.array] = []
+    gate: list[mx.array] = []
     if run.following:
-        heads, carried = run.following.project(x)
+        heads, gate = run.following.project(x)
         heads = run.following.rotate(heads, position)
     aux_states = [state for index, state in outputs.items() if index in variant.aux_layers]
-    return [x, heads, carried, updates, aux_states]
+    return [x, heads, gate, updates, aux_states]
