@@ -1,4 +1,4 @@
-// Causal attention over a half-precision cache, read once for a whole tile of queries.
+// Causal attention over a half-precision KV cache, which is read once for a whole tile of queries.
 #pragma once
 
 #include <vector>
@@ -36,7 +36,7 @@ struct HeadCache {
 struct Query {
   const float* vector;  // already scaled
   float* out;
-  int visible;  // positions that it attends to
+  int visible;  // the number of positions that it attends to
 };
 
 // Turns scores into unnormalised weights, zero from `visible` on, and returns their sum.
@@ -53,8 +53,8 @@ inline float exponentiate(float* scores, int visible, int padded) {
   return sum_lanes(sums);
 }
 
-// The last query sees the most. The others give the rest a weight of exactly zero, so each result
-// is the same as if its query had come alone.
+// Attention for a tile of queries, of which the last sees the most positions. A query gives exactly
+// zero weight to positions that it cannot see, so its result does not depend on the rest of the tile.
 template <int Count>
 void attend(const HeadCache& cache, const Query* queries) {
   const int visible = queries[Count - 1].visible, pages = ceil_div(visible, kPage), padded = pages * kPage;
@@ -89,11 +89,11 @@ void attend(const HeadCache& cache, const Query* queries) {
   for (int page = 0; page < pages; page++) {
     const int slots = std::min(kPage, visible - page * kPage);
     for (int d = 0; d < head_dim; d += 2 * kLanes) {
-      Floats mixed[Count][2];
+      Floats weighted[Count][2];
 #pragma GCC unroll 8
       for (int q = 0; q < Count; q++) {
-        mixed[q][0] = load<Floats>(totals + q * head_dim + d);
-        mixed[q][1] = load<Floats>(totals + q * head_dim + d + kLanes);
+        weighted[q][0] = load<Floats>(totals + q * head_dim + d);
+        weighted[q][1] = load<Floats>(totals + q * head_dim + d + kLanes);
       }
       const Half* values = cache.values(page) + d;
       for (int slot = 0; slot < slots; slot++, values += head_dim) {
@@ -102,14 +102,14 @@ void attend(const HeadCache& cache, const Query* queries) {
 #pragma GCC unroll 8
         for (int q = 0; q < Count; q++) {
           Floats weight = splat(weights[q * padded + page * kPage + slot]);
-          mixed[q][0] = fma(low, weight, mixed[q][0]);
-          mixed[q][1] = fma(high, weight, mixed[q][1]);
+          weighted[q][0] = fma(low, weight, weighted[q][0]);
+          weighted[q][1] = fma(high, weight, weighted[q][1]);
         }
       }
 #pragma GCC unroll 8
       for (int q = 0; q < Count; q++) {
-        store(totals + q * head_dim + d, mixed[q][0]);
-        store(totals + q * head_dim + d + kLanes, mixed[q][1]);
+        store(totals + q * head_dim + d, weighted[q][0]);
+        store(totals + q * head_dim + d + kLanes, weighted[q][1]);
       }
     }
   }

@@ -1,4 +1,4 @@
-// A bonus for tokens that followed the same words before. ../copies.py defines what is computed.
+// A forged head's copy bonus. The reference implementation is ../copies.py.
 #pragma once
 
 #include <algorithm>

@@ -16,15 +16,15 @@ struct Operand {
   bool lines_first;  // stored as [lines, depth], or else as [depth, lines]
 };
 
-class Rounded {
+class QuantizedOperand {
  public:
   static constexpr int kLines = 2 * kLanes, kDepth = 256;
-  static constexpr float kTop = 2047;  // kDepth * kTop * kTop fits 32 bits
-  static constexpr float kLeastPeak = 1e-15f;  // keeps products of scales from being subnormal, and slow
+  static constexpr float kMaxCode = 2047;  // kDepth * kMaxCode * kMaxCode fits in 32 bits
+  static constexpr float kMinPeak = 1e-15f;  // avoids subnormal products of scales, which are slow
 
   struct Block {
     Floats scales[2];
-    Ints pairs[kDepth / 2][2];  // each lane is one line at two depths
+    Ints pairs[kDepth / 2][2];  // each lane holds two consecutive values of one line
   };
 
   int panels = 0, blocks = 0;
@@ -50,14 +50,15 @@ class Rounded {
                   : round_across(data + size_t(start) * x.lines + line, x.lines, lines, depth, out);
   }
 
-  // Each line's values lie together. Missing lines keep stale codes, whose products are dropped.
+  // For an operand stored as [lines, depth]. Lines past the end keep stale codes, and their products
+  // are discarded.
   static void round_lines(const float* data, size_t stride, int lines, int depth, Block& out) {
     using Shorts = int16_t __attribute__((vector_size(16)));
     for (int line = 0; line < lines; line++, data += stride) {
-      Floats peaks = splat(kLeastPeak);
+      Floats peaks = splat(kMinPeak);
       for_lanes(depth, [&](auto read, auto) { peaks = max(peaks, max(read(data), -read(data))); });
-      const float peak = max_lanes(peaks), inverse = kTop / peak;
-      out.scales[line / kLanes][line % kLanes] = peak / kTop;
+      const float peak = max_lanes(peaks), inverse = kMaxCode / peak;
+      out.scales[line / kLanes][line % kLanes] = peak / kMaxCode;
       char* to = reinterpret_cast<char*>(out.pairs) + line * sizeof(int32_t);
       for_lanes(depth, [&](auto read, auto) {
         const Shorts codes = __builtin_convertvector(Ints(read(data) * inverse + kRounder), Shorts);
@@ -68,17 +69,17 @@ class Rounded {
     }
   }
 
-  // The lines lie side by side.
+  // For an operand stored as [depth, lines].
   static void round_across(const float* data, size_t stride, int lines, int depth, Block& out) {
     int side = 0;
     for_lanes(lines, [&](auto read, auto) {
-      Floats values[kDepth + 1], peaks = splat(kLeastPeak);
+      Floats values[kDepth + 1], peaks = splat(kMinPeak);
       for (int d = 0; d < depth; d++) values[d] = read(data + d * stride), peaks = max(peaks, max(values[d], -values[d]));
       values[depth] = Floats{};
-      const Floats inverse = kTop / peaks;
+      const Floats inverse = kMaxCode / peaks;
       auto code = [&](int d) { return Ints(values[d] * inverse + kRounder); };
       for (int d = 0; d < depth; d += 2) out.pairs[d / 2][side] = (code(d) & 0xffff) | code(d + 1) << 16;
-      out.scales[side++] = peaks / kTop;
+      out.scales[side++] = peaks / kMaxCode;
     });
   }
 
@@ -86,7 +87,8 @@ class Rounded {
 };
 
 template <int Rows>
-inline void add_tile(const Rounded::Block& a, const Rounded::Block& b, int row, int pairs, Floats (*out)[2]) {
+inline void add_tile(const QuantizedOperand::Block& a, const QuantizedOperand::Block& b, int row, int pairs,
+                     Floats (*out)[2]) {
   Ints dots[Rows][2] = {};
 #pragma GCC unroll 2
   for (int pair = 0; pair < pairs; pair++) {
@@ -111,10 +113,10 @@ inline void add_tile(const Rounded::Block& a, const Rounded::Block& b, int row, 
 
 // out is [batch, a.lines, b.lines].
 inline void gemm(const Operand& a, const Operand& b, float* out) {
-  constexpr int kLines = Rounded::kLines, kDepth = Rounded::kDepth;
+  constexpr int kLines = QuantizedOperand::kLines, kDepth = QuantizedOperand::kDepth;
   constexpr int kBand = 4;  // panels of `a` that stay in the cache while `b` streams by
-  static thread_local Rounded reused[2];
-  Rounded &left = reused[0], &right = reused[1];
+  static thread_local QuantizedOperand reused[2];
+  QuantizedOperand &left = reused[0], &right = reused[1];
   left.set(a), right.set(b);
   const int bands = ceil_div(left.panels, kBand);
   pool().run(a.batch * bands * right.panels, [&](int first, int last) {
@@ -122,7 +124,7 @@ inline void gemm(const Operand& a, const Operand& b, float* out) {
       const int matrix = task / (bands * right.panels), band = task / right.panels % bands;
       const int column = task % right.panels * kLines, columns = std::min(kLines, b.lines - column);
       for (int row = band * kBand * kLines; row < std::min((band + 1) * kBand * kLines, a.lines); row += kLines) {
-        const Rounded::Block *x = left.panel(matrix, row / kLines), *y = right.panel(matrix, column / kLines);
+        const QuantizedOperand::Block *x = left.panel(matrix, row / kLines), *y = right.panel(matrix, column / kLines);
         Floats sums[kLines][2] = {};
         for (int start = 0; start < a.depth; start += kDepth, x++, y++) {
           const int pairs = ceil_div(std::min(kDepth, a.depth - start), 2);

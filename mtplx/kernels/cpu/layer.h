@@ -1,5 +1,5 @@
 // A whole pre-norm decoder layer: RMS norms, RoPE, grouped-query attention and a SwiGLU MLP.
-// Optional query and key norms and an output gate make it Qwen's layer as well as Llama's.
+// With the optional query and key norms and output gate it is Qwen's layer, and otherwise Llama's.
 #pragma once
 
 #include <span>
@@ -28,7 +28,7 @@ struct Layer : Shared<Layer> {
   using Weights = std::shared_ptr<Matrix>;
   Weights query, key, value, output, gate, up, down;
   std::vector<float> attention_gain, mlp_gain, query_gain, key_gain;  // the last two may be empty
-  std::vector<float> frequencies;                                     // of the rotated pairs
+  std::vector<float> frequencies;                                     // RoPE's, one for each rotated pair
   int heads, kv_heads;
   float eps;
 
@@ -39,35 +39,37 @@ struct Layer : Shared<Layer> {
   void run(const float* x, const std::vector<Segment>& segments, float* out) const {
     static thread_local Scratch reused;
     Scratch& s = reused;
-    s.places.clear();
+    s.slots.clear();
     for (const Segment& segment : segments) {
-      for (int i = 0; i < segment.rows; i++) s.places.push_back({segment.cache, segment.offset + i, segment.position + i});
+      for (int i = 0; i < segment.rows; i++) {
+        s.slots.push_back({segment.cache, segment.offset + i, segment.position + i});
+      }
     }
     normalise(x, attention_gain, {key.get(), value.get(), query.get()}, s);
     project(s, out != nullptr);
-    for_rows(s.rows(), [&](int row) { position(row, s, out != nullptr); });
+    for_rows(s.rows(), [&](int row) { rotate_and_cache(row, s, out != nullptr); });
     if (!out) return;
-    mix(segments, s);
+    attention(segments, s);
     matmul(*output, s.input, out, x);
     normalise(out, mlp_gain, {gate.get(), up.get()}, s);
-    expand(s);
+    gate_and_up(s);
     matmul(*down, s.input, out, out);
   }
 
  private:
-  struct Place {
+  struct RowSlot {
     Half* cache;
     int slot, position;
   };
 
   struct Scratch {
-    std::vector<Place> places;                  // one for each row
-    Activations input;                          // for the next matrix, or those that share it
-    Activations own[3];                         // for each of those that has gains
+    std::vector<RowSlot> slots;                 // one for each row
+    Activations input;                          // the input of the next matmul
+    Activations own[3];                         // separate inputs for matrices that have gains
     const Activations& input_of(const Matrix& m, int which) const { return m.gains() ? own[which] : input; }
     std::vector<float> projected;  // [rows, keys + values + queries]
     std::vector<float> wide;       // [rows, whatever the next matmul reads]
-    int rows() const { return places.size(); }
+    int rows() const { return slots.size(); }
     float* reserve(std::vector<float>& buffer, size_t row_width) const {
       if (buffer.size() < rows() * row_width) buffer.resize(rows() * row_width);
       return buffer.data();
@@ -76,7 +78,7 @@ struct Layer : Shared<Layer> {
 
   size_t projected_width() const { return 2 * key->outputs + query->outputs; }
 
-  // A gated layer follows each query with its gate.
+  // In a layer with an output gate, each head's query is followed by its gate.
   float* query_of(Scratch& s, int row, int head) const {
     return &s.projected[row * projected_width() + 2 * key->outputs + head * (query->outputs / heads)];
   }
@@ -110,15 +112,15 @@ struct Layer : Shared<Layer> {
     });
   }
 
-  // Norms and rotates a row's queries and keys, and appends it to its cache.
-  void position(int row, Scratch& s, bool with_queries) const {
-    const Place& place = s.places[row];
+  // Normalises and rotates a row's queries and keys, and writes its keys and values to the KV cache.
+  void rotate_and_cache(int row, Scratch& s, bool with_queries) const {
+    const RowSlot& row_slot = s.slots[row];
     const int pairs = frequencies.size(), dim = head_dim();
-    static thread_local std::vector<float> turns;
-    turns.resize(2 * pairs);
-    float *cosines = turns.data(), *sines = cosines + pairs;
+    static thread_local std::vector<float> rotation;
+    rotation.resize(2 * pairs);
+    float *cosines = rotation.data(), *sines = cosines + pairs;
     for (int i = 0; i < pairs; i++) {
-      float angle = place.position * frequencies[i];
+      float angle = row_slot.position * frequencies[i];
       cosines[i] = std::cos(angle), sines[i] = std::sin(angle);
     }
     auto rotate = [&](float* v, const std::vector<float>& gain) {
@@ -132,7 +134,7 @@ struct Layer : Shared<Layer> {
     for (int head = 0; head < kv_heads; head++) {
       float* k = &s.projected[row * projected_width() + head * dim];
       rotate(k, key_gain);
-      HeadCache(place.cache, head, kv_heads, dim).write(place.slot, k, k + key->outputs);
+      HeadCache(row_slot.cache, head, kv_heads, dim).write(row_slot.slot, k, k + key->outputs);
     }
     const float scale = 1 / std::sqrt(float(dim));
     for (int head = 0; with_queries && head < heads; head++) {
@@ -142,9 +144,9 @@ struct Layer : Shared<Layer> {
     }
   }
 
-  // Attention, left in s.input for the output projection.
-  void mix(const std::vector<Segment>& segments, Scratch& s) const {
-    const int dim = head_dim(), sharing = heads / kv_heads;
+  // Computes attention, and leaves the result in s.input for the output projection.
+  void attention(const std::vector<Segment>& segments, Scratch& s) const {
+    const int dim = head_dim(), queries_per_kv_head = heads / kv_heads;
     const bool gated = query->outputs > heads * dim;
     float* mixed = s.reserve(s.wide, heads * dim);
     struct Tile {
@@ -153,7 +155,7 @@ struct Layer : Shared<Layer> {
     std::vector<Tile> tiles;
     int first_row = 0;
     for (const Segment& segment : segments) {
-      for (int head = 0, queries = segment.rows * sharing; head < kv_heads; head++) {
+      for (int head = 0, queries = segment.rows * queries_per_kv_head; head < kv_heads; head++) {
         for (int first = 0; first < queries; first += kTileQueries) {
           tiles.push_back({first_row, head, first, std::min(kTileQueries, queries - first)});
         }
@@ -164,11 +166,11 @@ struct Layer : Shared<Layer> {
       for (const Tile* tile = tiles.data() + first; tile < tiles.data() + last; tile++) {
         Query queries[kTileQueries];
         for (int i = 0; i < tile->count; i++) {
-          int row = tile->first_row + (tile->first + i) / sharing;
-          int head = tile->kv_head * sharing + (tile->first + i) % sharing;
-          queries[i] = {query_of(s, row, head), mixed + (size_t(row) * heads + head) * dim, s.places[row].slot + 1};
+          int row = tile->first_row + (tile->first + i) / queries_per_kv_head;
+          int head = tile->kv_head * queries_per_kv_head + (tile->first + i) % queries_per_kv_head;
+          queries[i] = {query_of(s, row, head), mixed + (size_t(row) * heads + head) * dim, s.slots[row].slot + 1};
         }
-        HeadCache cache(s.places[tile->first_row].cache, tile->kv_head, kv_heads, dim);
+        HeadCache cache(s.slots[tile->first_row].cache, tile->kv_head, kv_heads, dim);
         with_constant<kTileQueries>(tile->count, [&]<int Count>() { attend<Count>(cache, queries); });
         for (const Query* q = queries; gated && q < queries + tile->count; q++) {
           for (int d = 0; d < dim; d += kLanes) {
@@ -180,8 +182,8 @@ struct Layer : Shared<Layer> {
     s.input.set(mixed, s.rows(), *output);
   }
 
-  // silu(gate) * up, left in s.input for the down projection.
-  void expand(Scratch& s) const {
+  // Computes silu(gate) * up, and leaves it in s.input for the down projection.
+  void gate_and_up(Scratch& s) const {
     float* hidden = s.reserve(s.wide, up->outputs);
     for_panels(up->panels(), s.rows(), [&](int panel, int row, int count) {
       PanelResult gates, ups;

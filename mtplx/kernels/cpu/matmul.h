@@ -1,4 +1,4 @@
-// Rows of floats times a quantized matrix. Each weight comes from memory once for all rows.
+// Multiplies rows of floats by a quantized matrix, reading each weight from memory once for all rows.
 //
 // Activations are rounded to 16-bit integers, so the sum over a group is exact. Groups are then
 // added in one fixed order, which is why a row's result does not depend on the rows beside it.
@@ -13,7 +13,7 @@ class Activations {
   static constexpr int kBlock = 32;  // divides every group size
   int rows = 0, width = 0;
   std::vector<int16_t> codes;  // [rows, width]
-  std::vector<uint32_t> sums;  // [rows, blocks + 1], of the codes before each block; they may wrap
+  std::vector<uint32_t> sums;  // [rows, blocks + 1]: prefix sums of the codes, which may wrap around
   std::vector<float> scales;   // [rows]
 
   size_t sums_width() const { return width / kBlock + 1; }
@@ -26,7 +26,7 @@ class Activations {
     scales.resize(rows);
   }
 
-  // For the matrix that has these `gains`, or for any that has none.
+  // Quantizes one row, after multiplying it by the matrix's per-input `gains` if there are any.
   void set_row(int row, const float* x, const float* gains) {
     using Shorts = int16_t __attribute__((vector_size(16)));
     auto at = [&](int i) { return gains ? load<Floats>(x + i) * load<Floats>(gains + i) : load<Floats>(x + i); };
@@ -106,7 +106,7 @@ inline void multiply_tile(const Matrix& m, const uint8_t* w, size_t ahead, const
 inline void multiply_panel(const Matrix& m, int panel, const Activations& x, int row, int count, PanelResult out) {
   for (int done = 0, tiles = ceil_div(count, kTileRows); done < count; tiles--) {
     int rows = ceil_div(count - done, tiles);
-    // Later tiles find this panel in the cache, so they fetch the next one meanwhile.
+    // After the first tile this panel is in the CPU's cache, so later tiles prefetch the next panel.
     size_t ahead = done ? m.panel_bytes() : 2048;
     with_constant<kTileRows>(rows, [&]<int Rows>() {
       auto tile = m.bits == 8 ? multiply_tile<8, Rows> : multiply_tile<4, Rows>;
@@ -133,7 +133,7 @@ inline void matmul(const Matrix& m, const Activations& x, float* out, const floa
     PanelResult result;
     const int columns = std::min(kPanel, m.outputs - panel * kPanel);
     auto at = [&](int r) { return size_t(row + r) * m.outputs + panel * kPanel; };
-    // Another core may hold these lines, and they can come while the panel is multiplied.
+    // Another core may hold these cache lines, so fetch them while the panel is being multiplied.
     for (int r = 0; r < count; r++) __builtin_prefetch((residual ? residual : out) + at(r) + columns - 1, 1);
     multiply_panel(m, panel, x, row, count, result);
     auto write = [&](size_t bytes) {
@@ -144,7 +144,7 @@ inline void matmul(const Matrix& m, const Activations& x, float* out, const floa
         std::memcpy(out + at(r), sums, bytes);
       }
     };
-    columns == kPanel ? write(sizeof result[0]) : write(columns * sizeof(float));  // a known size is inlined
+    columns == kPanel ? write(sizeof result[0]) : write(columns * sizeof(float));  // a constant size is inlined
   });
 }
 

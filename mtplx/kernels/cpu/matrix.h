@@ -20,19 +20,20 @@ namespace mtplx {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kGroupHeader = 2 * kPanel * sizeof(Half);
-// Scales are stored times this, which lifts small ones clear of Half's subnormal range.
+// Scales and biases are multiplied by this when stored, to keep small ones out of Half's subnormal range.
 constexpr float kScaleLift = 256.f;
 
 using Memory = std::shared_ptr<uint8_t>;
 
-// For what Python hands to a kernel. Without this base nanobind would lend a Python reference, and
-// MLX's thread would need the GIL to drop it: a stall in every pass, and an abort at exit.
+// The base of objects that Python passes to a kernel. Without it, nanobind's shared_ptr would hold a
+// Python reference, and MLX's thread would need the GIL to drop that. Taking the GIL there stalls
+// every pass, and aborts the process at exit.
 template <class T>
 struct Shared : std::enable_shared_from_this<T> {
-  Shared() {}  // public, for an aggregate's sake
+  Shared() {}  // public, so that a derived class can be an aggregate
 };
 
-// Zeroed memory for many matrices in one piece, so that it can lie on huge pages.
+// One block of zeroed memory for many matrices, so that it can use huge pages.
 class Arena {
  public:
   const size_t size;
@@ -64,7 +65,7 @@ class Matrix : public Shared<Matrix> {
   Matrix(int outputs, int inputs, int bits, int group_size)
       : outputs(outputs), inputs(inputs), bits(bits), group_size(group_size) {}
 
-  // Before anything else. Without an arena, it gets one of its own.
+  // Allocates the matrix's memory, in `arena` or else in an arena of its own. Call it first.
   void place(Arena* arena = nullptr) { memory_ = arena ? arena->take(bytes()) : Arena(bytes()).take(bytes()); }
 
   int panels() const { return ceil_div(outputs, kPanel); }
@@ -75,7 +76,8 @@ class Matrix : public Shared<Matrix> {
   const uint8_t* panel(int index) const { return memory_.get() + index * panel_bytes(); }
   float* gains() const { return bits == 4 ? reinterpret_cast<float*>(memory_.get() + panels() * panel_bytes()) : nullptr; }
 
-  // From MLX's layout: codes [outputs, inputs] packed from the low bits up; the rest [outputs, groups].
+  // Fills the matrix from MLX's layout: codes [outputs, inputs] packed from the low bits up, and
+  // scales and biases [outputs, groups].
   void repack(const uint8_t* codes, const float* scales, const float* biases) {
     if (gains()) std::fill_n(gains(), inputs, 1.f);
     fill([&](int output, int group, uint8_t* out) {
@@ -86,13 +88,13 @@ class Matrix : public Shared<Matrix> {
     });
   }
 
-  // From floats [outputs, inputs]. Codes are chosen after the scale is rounded, not before.
+  // Fills the matrix from floats [outputs, inputs]. Codes are chosen after the scale is rounded.
   void quantize(const float* weights) {
-    const float top = (1 << bits) - 1;
+    const float max_code = (1 << bits) - 1;
     if (gains()) balance(weights);
     fill([&](int output, int group, uint8_t* out) {
       const float* w = weights + size_t(output) * inputs + group * group_size;
-      float balanced[kLargestGroup];
+      float balanced[kMaxGroupSize];
       if (const float* gain = gains()) {
         for (int i = 0; i < group_size; i++) balanced[i] = w[i] / gain[group * group_size + i];
         w = balanced;
@@ -102,30 +104,30 @@ class Matrix : public Shared<Matrix> {
         high = max(high, load<Floats>(w + i));
         negated_low = max(negated_low, -load<Floats>(w + i));
       }
-      float low = -max_lanes(negated_low), step = (max_lanes(high) - low) / top;
+      float low = -max_lanes(negated_low), step = (max_lanes(high) - low) / max_code;
       if (bits == 4 && step > 0) {
-        // Zero and the largest weight fall on the grid. A least-squares fit errs less in the
-        // weights, but more in the model's output.
+        // Make zero and the largest weight exactly representable. A least-squares fit has less
+        // error in the weights, but more in the model's output.
         const float edge = max_lanes(high) > -low ? max_lanes(high) : low;
         step = std::fabs(edge) / std::round(std::fabs(edge) / step);
-        low = edge > 0 ? edge - top * step : edge;
+        low = edge > 0 ? edge - max_code * step : edge;
       }
       Affine affine{to_half(step * kScaleLift), to_half(low * kScaleLift)};
       float inverse = affine.scale ? kScaleLift / from_half(affine.scale) : 0;
       float bias = from_half(affine.bias) / kScaleLift;
-      for (int i = 0; i < group_size; i++) out[i] = int(std::clamp((w[i] - bias) * inverse + .5f, 0.f, top));
+      for (int i = 0; i < group_size; i++) out[i] = int(std::clamp((w[i] - bias) * inverse + .5f, 0.f, max_code));
       return affine;
     });
   }
 
-  // From the given outputs of another matrix.
+  // Fills the matrix from the given rows of another.
   void gather(const Matrix& source, const int* rows) {
     if (gains()) std::copy_n(source.gains(), inputs, gains());
     fill([&](int output, int group, uint8_t* out) { return source.read(rows[output], group, out); });
   }
 
   void dequantize(int output, float* out) const {
-    uint8_t codes[kLargestGroup];
+    uint8_t codes[kMaxGroupSize];
     for (int group = 0; group < groups(); group++) {
       Affine affine = read(output, group, codes);
       float scale = from_half(affine.scale) / kScaleLift, bias = from_half(affine.bias) / kScaleLift;
@@ -135,12 +137,13 @@ class Matrix : public Shared<Matrix> {
   }
 
  private:
-  static constexpr int kLargestGroup = 128;
+  static constexpr int kMaxGroupSize = 128;
   struct Affine {
     Half scale, bias;
   };
 
-  // Each input's gain is the relative size of its weights, so that all use the few levels alike.
+  // Sets each input's gain to the relative size of its weights, so that all inputs use the 16 levels
+  // equally well.
   void balance(const float* weights) {
     std::vector<double> squares(inputs);
     for (const float* w = weights; w < weights + size_t(outputs) * inputs; w += inputs) {
@@ -174,7 +177,7 @@ class Matrix : public Shared<Matrix> {
   template <class Source>
   void fill(const Source& source) {
     pool().run(panels(), [&](int first, int last) {
-      uint8_t codes[kLargestGroup];
+      uint8_t codes[kMaxGroupSize];
       for (int output = first * kPanel; output < std::min(last * kPanel, outputs); output++) {
         for (int group = 0, column = output % kPanel; group < groups(); group++) {
           Affine affine = source(output, group, codes);

@@ -22,7 +22,7 @@ namespace {
 
 using Weights = std::shared_ptr<Matrix>;
 
-Weights describe(int outputs, int inputs, int bits, int group_size) {
+Weights make_matrix(int outputs, int inputs, int bits, int group_size) {
   require(bits == 4 || bits == 8, "bits must be 4 or 8");
   require(group_size == 32 || group_size == 64 || group_size == 128, "the group size must be 32, 64 or 128");
   require(outputs > 0 && inputs > 0 && inputs % group_size == 0, "the input width must be whole groups");
@@ -44,7 +44,7 @@ void quantize(Matrix& m, const mx::array& weights) {
 
 Weights gather(const Matrix& source, const std::vector<int>& rows) {
   for (int row : rows) require(row >= 0 && row < source.outputs, "a row is out of range");
-  Weights m = describe(rows.size(), source.inputs, source.bits, source.group_size);
+  Weights m = make_matrix(rows.size(), source.inputs, source.bits, source.group_size);
   m->place();
   m->gather(source, rows.data());
   return m;
@@ -93,16 +93,16 @@ std::shared_ptr<Layer> make_layer(const std::vector<Weights>& m, const std::vect
   return layer;
 }
 
-// `caches` has each sequence's for every layer in turn. Returns the last layer's output (empty when
-// only filling caches), then those of the layers in `taps`, then the caches.
+// `caches` holds the first sequence's KV cache for each layer, then the next sequence's, and so on.
+// Returns the last layer's output (empty if `fill_only`), the outputs of `aux_layers`, and the caches.
 Arrays run_layers(const std::vector<std::shared_ptr<Layer>>& layers, const mx::array& x, Arrays caches,
                   const std::vector<int>& offsets, const std::vector<int>& rows, const std::vector<int>& positions,
-                  const std::vector<size_t>& taps, bool fill_only) {
+                  const std::vector<size_t>& aux_layers, bool fill_only) {
   const size_t depth = layers.size(), size = x.size(), count = caches.size();
   require(offsets.size() == rows.size() && positions.size() == rows.size() && count == rows.size() * depth,
           "each cache needs an offset, rows and a position");
-  require(!fill_only || (depth == 1 && taps.empty()), "only a lone layer can skip its output");
-  for (size_t tap : taps) require(tap < depth, "a tap is out of range");
+  require(!fill_only || (depth == 1 && aux_layers.empty()), "only a lone layer can skip its output");
+  for (size_t aux_layer : aux_layers) require(aux_layer < depth, "an auxiliary layer is out of range");
   std::vector<Segment> segments;
   size_t total = 0;
   for (size_t i = 0; i < rows.size(); total += rows[i++]) {
@@ -114,28 +114,28 @@ Arrays run_layers(const std::vector<std::shared_ptr<Layer>>& layers, const mx::a
     require(caches[i].dtype() == mx::float16 && own.offset >= 0 && caches[i].size() >= needed, "a cache is too small");
   }
   for (const auto& layer : layers) require(size == total * layer->width(), "the segments do not cover the input");
-  auto body = [layers, segments, taps, size, fill_only](const Buffers& in, const Buffers& out) mutable {
+  auto body = [layers, segments, aux_layers, size, fill_only](const Buffers& in, const Buffers& out) mutable {
     float* result = fill_only ? nullptr : out.at<float>(0);
     for (size_t index = 0; index < layers.size(); index++) {
       for (size_t i = 0; i < segments.size(); i++) segments[i].cache = in.at<Half>(1 + i * layers.size() + index);
       layers[index]->run(index ? result : in.at<float>(0), segments, result);
-      for (size_t i = 0; i < taps.size(); i++) {
-        if (taps[i] == index) std::copy_n(result, size, out.at<float>(1 + i));
+      for (size_t i = 0; i < aux_layers.size(); i++) {
+        if (aux_layers[i] == index) std::copy_n(result, size, out.at<float>(1 + i));
       }
     }
   };
   caches.insert(caches.begin(), dense(x));
-  return Kernel::call("Layer", caches, std::vector(1 + taps.size(), fill_only ? mx::Shape{0} : x.shape()),
-                      std::vector(1 + taps.size(), mx::float32), body, count);
+  return Kernel::call("Layer", caches, std::vector(1 + aux_layers.size(), fill_only ? mx::Shape{0} : x.shape()),
+                      std::vector(1 + aux_layers.size(), mx::float32), body, count);
 }
 
 // Returns the output and the next state.
-Arrays run_delta(const mx::array& history, const mx::array& taps, const mx::array& a, const mx::array& b,
+Arrays run_delta(const mx::array& history, const mx::array& conv_weights, const mx::array& a, const mx::array& b,
                  const mx::array& log_rate, const mx::array& a_bias, const mx::array& state, int key_heads) {
-  const Delta delta{key_heads, state.shape(-1), state.shape(-3), state.shape(-2), taps.shape(0)};
+  const Delta delta{key_heads, state.shape(-1), state.shape(-3), state.shape(-2), conv_weights.shape(0)};
   const int rows = a.shape(0), heads = delta.value_heads;
-  require(rows > 0 && history.shape() == mx::Shape{delta.taps - 1 + rows, delta.channels()} &&
-              taps.shape(1) == delta.channels() && a.shape(1) == heads && b.shape() == a.shape() &&
+  require(rows > 0 && history.shape() == mx::Shape{delta.kernel_size - 1 + rows, delta.channels()} &&
+              conv_weights.shape(1) == delta.channels() && a.shape(1) == heads && b.shape() == a.shape() &&
               log_rate.shape(0) == heads && a_bias.shape(0) == heads && heads % key_heads == 0,
           "the recurrence's shapes do not match");
   auto body = [delta, rows](const Buffers& in, const Buffers& out) {
@@ -144,7 +144,7 @@ Arrays run_delta(const mx::array& history, const mx::array& taps, const mx::arra
     delta.convolve(at(0), at(1), rows, mixed.data());
     delta.recur(mixed.data(), at(2), at(3), at(4), at(5), rows, at(6), out.at<float>(1), out.at<float>(0));
   };
-  Arrays inputs{history, taps, a, b, log_rate, a_bias, state};
+  Arrays inputs{history, conv_weights, a, b, log_rate, a_bias, state};
   for (mx::array& input : inputs) input = dense(input);
   return Kernel::call("Delta", inputs, {{rows, heads, delta.value_dim}, state.shape()}, {mx::float32, mx::float32}, body);
 }
@@ -161,20 +161,21 @@ mx::array run_copies(const mx::array& logits, const mx::array& ids, const mx::ar
   return Kernel::call("Copies", inputs, {logits.shape()}, {mx::float32}, body)[0];
 }
 
-int columns(const mx::array& logits, const std::vector<Draw>& draws) {
-  require(logits.ndim() == 2 && size_t(logits.shape(0)) == draws.size() && logits.shape(1) > 0,
-          "each row of logits needs a draw");
+int columns(const mx::array& logits, const std::vector<SamplingParams>& row_params) {
+  require(logits.ndim() == 2 && size_t(logits.shape(0)) == row_params.size() && logits.shape(1) > 0,
+          "each row of logits needs sampling parameters");
   return logits.shape(1);
 }
 
-Arrays run_sample(const mx::array& logits, const std::vector<Draw>& draws, const std::optional<mx::array>& ids) {
-  const size_t size = columns(logits, draws);
+Arrays run_sample(const mx::array& logits, const std::vector<SamplingParams>& row_params,
+                  const std::optional<mx::array>& ids) {
+  const size_t size = columns(logits, row_params);
   Arrays inputs{dense(logits)};
   if (ids) require(ids->size() == size, "each logit needs an id"), inputs.push_back(dense(*ids, mx::int32));
-  auto body = [draws, size, mapped = ids.has_value()](const Buffers& in, const Buffers& out) {
-    pool().run(draws.size(), [&](int first, int last) {
+  auto body = [row_params, size, mapped = ids.has_value()](const Buffers& in, const Buffers& out) {
+    pool().run(row_params.size(), [&](int first, int last) {
       for (int row = first; row < last; row++) {
-        sample(in.at<float>(0) + row * size, size, mapped ? in.at<int32_t>(1) : nullptr, draws[row],
+        sample(in.at<float>(0) + row * size, size, mapped ? in.at<int32_t>(1) : nullptr, row_params[row],
                out.at<int32_t>(0)[row], out.at<float>(1)[row]);
       }
     });
@@ -182,11 +183,11 @@ Arrays run_sample(const mx::array& logits, const std::vector<Draw>& draws, const
   return Kernel::call("Sample", inputs, {{logits.shape(0)}, {logits.shape(0)}}, {mx::int32, mx::float32}, body);
 }
 
-mx::array run_distribution(const mx::array& logits, const std::vector<Draw>& draws) {
-  auto body = [draws, size = size_t(columns(logits, draws))](const Buffers& in, const Buffers& out) {
-    pool().run(draws.size(), [&](int first, int last) {
+mx::array run_distribution(const mx::array& logits, const std::vector<SamplingParams>& row_params) {
+  auto body = [row_params, size = size_t(columns(logits, row_params))](const Buffers& in, const Buffers& out) {
+    pool().run(row_params.size(), [&](int first, int last) {
       for (int row = first; row < last; row++) {
-        distribution(in.at<float>(0) + row * size, size, draws[row], out.at<float>(0) + row * size);
+        distribution(in.at<float>(0) + row * size, size, row_params[row], out.at<float>(0) + row * size);
       }
     });
   };
@@ -229,11 +230,11 @@ void add_rows_and_gradients(nb::module_& module) {
   using In = const mx::array&;
   module.def("gemm", run_gemm);
   module.def("softmax", [](In x) { return by_rows(softmax, x); });
-  module.def("softmax_gradient", [](In y, In slope) { return by_rows(softmax_gradient, y, slope); });
+  module.def("softmax_gradient", [](In y, In grad) { return by_rows(softmax_gradient, y, grad); });
   module.def("swiglu", [](In gate, In up) { return by_rows(swiglu, gate, up); });
-  module.def("swiglu_gradient", [](In gate, In up, In slope) { return by_rows(swiglu_gradient, gate, up, slope); });
-  module.def("norm_gradient", [](In x, In slope, float eps) {
-    return by_rows([eps](int width, auto... rows) { norm_gradient(width, eps, rows...); }, x, slope);
+  module.def("swiglu_gradient", [](In gate, In up, In grad) { return by_rows(swiglu_gradient, gate, up, grad); });
+  module.def("norm_gradient", [](In x, In grad, float eps) {
+    return by_rows([eps](int width, auto... rows) { norm_gradient(width, eps, rows...); }, x, grad);
   });
 }
 
@@ -248,7 +249,7 @@ NB_MODULE(mtplx_cpu, module) {
   module.def("seconds", Kernel::seconds);
   module.def("evaluate", evaluate, nb::call_guard<nb::gil_scoped_release>());
   module.def("evaluate_holding_gil", evaluate);
-  module.def("matrix", describe);
+  module.def("matrix", make_matrix);
   module.def("favour_copies", run_copies);
   module.def("delta", run_delta);
   module.def("norm", normalise);

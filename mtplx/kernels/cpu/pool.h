@@ -13,13 +13,13 @@ namespace mtplx {
 class Pool {
  public:
   void grow(int threads) {
-    for (; size_ < threads; size_++) std::thread([this] { serve(); }).detach();
+    for (; size_ < threads; size_++) std::thread([this] { worker_loop(); }).detach();
   }
 
   int size() const { return size_; }
 
-  // Runs body(first, last) over [0, count). Ranges are claimed as threads come free, so a
-  // worker that has lost its core to another process delays only what it holds.
+  // Runs body(first, last) over [0, count). Threads claim ranges as they become free, so a
+  // worker that loses its core to another process delays only the range that it has claimed.
   template <class Body>
   void run(int count, const Body& body) {
     if (count <= 1 || size_ == 1) return body(0, count);
@@ -35,25 +35,27 @@ class Pool {
   }
 
  private:
-  // Longer than the Python between two passes, so that workers sleep only when the engine is idle.
-  static constexpr auto kPatience = std::chrono::milliseconds(2);
+  // How long an idle worker spins before it sleeps. It is longer than the Python code between two
+  // forward passes takes, so workers sleep only when the engine is idle.
+  static constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
   static void pause(int spins) { spins % 256 ? relax() : std::this_thread::yield(); }
 
   void work() {
     for (int left = unclaimed_; left > 0;) {
-      // Long ranges first, for the memory prefetcher; short ones last, to finish together.
-      int share = ceil_div(left, 2 * size_);
-      if (!unclaimed_.compare_exchange_weak(left, left - share)) continue;
-      call_(body_, count_ - left, count_ - left + share);
-      unfinished_ -= share;
+      // The first ranges are long, which suits the memory prefetcher. The last are short, so that
+      // the threads finish together.
+      int claimed = ceil_div(left, 2 * size_);
+      if (!unclaimed_.compare_exchange_weak(left, left - claimed)) continue;
+      call_(body_, count_ - left, count_ - left + claimed);
+      unfinished_ -= claimed;
       left = unclaimed_;
     }
   }
 
-  void serve() {
+  void worker_loop() {
     for (;;) {
-      auto deadline = std::chrono::steady_clock::now() + kPatience;
+      auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (int spins = 1; unclaimed_ == 0; spins++) {
         pause(spins);
         if (spins % 256 == 0 && std::chrono::steady_clock::now() > deadline) {

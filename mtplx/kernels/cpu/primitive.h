@@ -1,4 +1,4 @@
-// How a plain function over buffers becomes a lazy MLX operation.
+// Wraps a plain function over buffers as a lazy MLX operation.
 #pragma once
 
 #include <chrono>
@@ -22,7 +22,7 @@ struct Buffers {
 };
 
 // Runs a function over contiguous buffers on MLX's stream. The last `in_place` outputs are the
-// last inputs, updated where they lie, so that the graph orders successive writes to a cache.
+// last inputs, updated in place, so that the graph orders successive writes to a cache.
 class Kernel : public mx::Primitive {
  public:
   using Body = std::function<void(const Buffers& in, const Buffers& out)>;
@@ -40,7 +40,7 @@ class Kernel : public mx::Primitive {
   Kernel(const char* name, Body body, size_t in_place)
       : Primitive(mx::default_stream(mx::Device::cpu)), name_(name), body_(std::move(body)), in_place_(in_place) {}
 
-  // For inputs that are ready.
+  // Runs on the calling thread. The inputs must already be evaluated.
   void run_now(const Arrays& inputs, Arrays& outputs) {
     const auto [in, out] = bind(inputs, outputs);
     timed(name_, body_, in, out);
@@ -69,7 +69,7 @@ class Kernel : public mx::Primitive {
   const char* name() const override { return name_; }
 
  private:
-  // Gives the outputs their memory.
+  // Allocates the outputs, and returns pointers to the inputs' and the outputs' data.
   std::pair<Buffers, Buffers> bind(const Arrays& inputs, Arrays& outputs) const {
     Buffers in, out;
     in.pointers.reserve(inputs.size()), out.pointers.reserve(outputs.size());

@@ -1,4 +1,4 @@
-// Operations on one row of any width, which stock MLX is slow at, and their gradients.
+// Row-wise operations that are slow in stock MLX on a CPU, and their gradients.
 #pragma once
 
 #include "simd.h"
@@ -32,38 +32,38 @@ inline void softmax(int width, float* out, const float* x) {
   Floats peaks = splat(-INFINITY), sums{};
   for_lanes(width, [&](auto read, auto) { peaks = max(peaks, read(x)); }, -INFINITY);
   const float peak = max_lanes(peaks);
-  auto weigh = [&](auto read, auto write) {
-    // Weights this small count for nothing, and would slow every later product as subnormals.
+  auto exponentiate = [&](auto read, auto write) {
+    // Flush negligible weights to zero, since subnormal values would slow every later product.
     Floats shifted = read(x) - peak, weights = shifted < -30.f ? Floats{} : exp(shifted);
     write(out, weights), sums += weights;
   };
-  for_lanes(width, weigh, -INFINITY);
+  for_lanes(width, exponentiate, -INFINITY);
   const float inverse = 1 / sum_lanes(sums);
   for_lanes(width, [&](auto read, auto write) { write(out, read(out) * inverse); });
 }
 
-inline void softmax_gradient(int width, float* out, const float* y, const float* slope) {
-  const float mean = dot(y, slope, width);
-  for_lanes(width, [&](auto read, auto write) { write(out, read(y) * (read(slope) - mean)); });
+inline void softmax_gradient(int width, float* out, const float* y, const float* grad) {
+  const float mean = dot(y, grad, width);
+  for_lanes(width, [&](auto read, auto write) { write(out, read(y) * (read(grad) - mean)); });
 }
 
 inline void swiglu(int width, float* out, const float* gate, const float* up) {
   for_lanes(width, [&](auto read, auto write) { write(out, read(gate) * sigmoid(read(gate)) * read(up)); });
 }
 
-// With respect to the gate. For `up` it is swiglu(gate, slope).
-inline void swiglu_gradient(int width, float* out, const float* gate, const float* up, const float* slope) {
+// The gradient with respect to the gate. The gradient with respect to `up` is swiglu(gate, grad).
+inline void swiglu_gradient(int width, float* out, const float* gate, const float* up, const float* grad) {
   for_lanes(width, [&](auto read, auto write) {
-    const Floats open = sigmoid(read(gate));
-    write(out, read(slope) * read(up) * open * (1.f + read(gate) * (1.f - open)));
+    const Floats activation = sigmoid(read(gate));
+    write(out, read(grad) * read(up) * activation * (1.f + read(gate) * (1.f - activation)));
   });
 }
 
-// Of x / rms(x), which has no gain.
-inline void norm_gradient(int width, float eps, float* out, const float* x, const float* slope) {
+// The gradient of x / rms(x), an RMS norm without its gain.
+inline void norm_gradient(int width, float eps, float* out, const float* x, const float* grad) {
   const float variance = dot(x, x, width) / width + eps, inverse = 1 / std::sqrt(variance);
-  const float along = dot(x, slope, width) / width / variance;
-  for_lanes(width, [&](auto read, auto write) { write(out, (read(slope) - read(x) * along) * inverse); });
+  const float projection = dot(x, grad, width) / width / variance;
+  for_lanes(width, [&](auto read, auto write) { write(out, (read(grad) - read(x) * projection) * inverse); });
 }
 
 }  // namespace mtplx

@@ -1,4 +1,4 @@
-// Logits to a token, without sorting the vocabulary. ../sampling.py defines what is computed.
+// Samples a token without sorting the vocabulary. The reference implementation is ../sampling.py.
 #pragma once
 
 #include <functional>
@@ -10,7 +10,7 @@
 namespace mtplx {
 
 // temperature, top_k, top_p, min_p, noise key
-using Draw = std::tuple<float, int, float, float, uint64_t>;
+using SamplingParams = std::tuple<float, int, float, float, uint64_t>;
 
 inline uint32_t scramble(uint32_t x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
@@ -22,17 +22,17 @@ inline float uniform(uint64_t key, uint32_t token) {
   return ((scramble(scramble(token ^ uint32_t(key)) + uint32_t(key >> 32)) >> 9) + .5f) * 0x1p-23f;
 }
 
-// Calls visit(i) for each logit of at least `floor`, which visit may raise.
+// Calls visit(i) for each logit of at least `threshold`. `visit` may raise the threshold.
 template <class Visit>
-inline void scan(const float* logits, int size, const float& floor, const Visit& visit) {
+inline void for_each_at_least(const float* logits, int size, const float& threshold, const Visit& visit) {
   constexpr int kStride = 4 * kLanes;
   for (int start = 0; start < size; start += kStride) {
     if (start + kStride <= size) {
       auto at = [&](int i) { return load<Floats>(logits + start + i * kLanes); };
-      if (max_lanes(max(max(at(0), at(1)), max(at(2), at(3)))) < floor) continue;
+      if (max_lanes(max(max(at(0), at(1)), max(at(2), at(3)))) < threshold) continue;
     }
     for (int i = start; i < std::min(start + kStride, size); i++) {
-      if (logits[i] >= floor) visit(i);
+      if (logits[i] >= threshold) visit(i);
     }
   }
 }
@@ -40,37 +40,37 @@ inline void scan(const float* logits, int size, const float& floor, const Visit&
 // The largest `count` logits, in descending order.
 inline std::vector<float> largest(const float* logits, int size, int count) {
   std::vector<float> best(std::min(count, size), -INFINITY);
-  float floor = -INFINITY;
-  scan(logits, size, floor, [&](int i) {
+  float threshold = -INFINITY;
+  for_each_at_least(logits, size, threshold, [&](int i) {
     std::pop_heap(best.begin(), best.end(), std::greater());
     best.back() = logits[i];
     std::push_heap(best.begin(), best.end(), std::greater());
-    floor = best.front();
+    threshold = best.front();
   });
   std::sort_heap(best.begin(), best.end(), std::greater());
   return best;
 }
 
-// The sum of exp((logit - peak) / temperature) over logits of at least `floor`.
-inline float mass(const float* logits, int size, float peak, float temperature, float floor) {
+// The sum of exp((logit - peak) / temperature) over logits of at least `threshold`.
+inline float exp_sum(const float* logits, int size, float peak, float temperature, float threshold) {
   Floats sums{};
   int i = 0;
   for (; i + kLanes <= size; i += kLanes) {
     Floats v = load<Floats>(logits + i);
-    sums += v >= floor ? exp((v - peak) / temperature) : Floats{};
+    sums += v >= threshold ? exp((v - peak) / temperature) : Floats{};
   }
   float sum = sum_lanes(sums);
-  for (; i < size; i++) sum += logits[i] >= floor ? std::exp((logits[i] - peak) / temperature) : 0;
+  for (; i < size; i++) sum += logits[i] >= threshold ? std::exp((logits[i] - peak) / temperature) : 0;
   return sum;
 }
 
-// The least logit that survives top-k, then top-p, then min-p.
-inline float cutoff(const float* logits, int size, float peak, const Draw& draw) {
-  const auto [temperature, top_k, top_p, min_p, key] = draw;
+// The smallest logit that is kept by top-k, then top-p, then min-p.
+inline float min_kept_logit(const float* logits, int size, float peak, const SamplingParams& params) {
+  const auto [temperature, top_k, top_p, min_p, key] = params;
   if (temperature == 0) return peak;
-  float floor = top_k > 0 && top_k < size ? largest(logits, size, top_k).back() : -INFINITY;
+  float threshold = top_k > 0 && top_k < size ? largest(logits, size, top_k).back() : -INFINITY;
   if (top_p < 1) {
-    const float wanted = top_p * mass(logits, size, peak, temperature, floor);
+    const float wanted = top_p * exp_sum(logits, size, peak, temperature, threshold);
     // The nucleus is usually a few tokens, so look at more only when those fall short.
     for (int count = 32;; count *= 8) {
       float sum = 0, last = peak;
@@ -79,30 +79,30 @@ inline float cutoff(const float* logits, int size, float peak, const Draw& draw)
         if ((sum += std::exp((logit - peak) / temperature)) >= wanted) break;
       }
       if (sum < wanted && count < size) continue;
-      floor = std::max(floor, last);
+      threshold = std::max(threshold, last);
       break;
     }
   }
-  return min_p > 0 ? std::max(floor, peak + temperature * std::log(min_p)) : floor;
+  return min_p > 0 ? std::max(threshold, peak + temperature * std::log(min_p)) : threshold;
 }
 
-// `ids` names the token of each logit; null means its index.
-inline void sample(const float* logits, int size, const int32_t* ids, const Draw& draw, int32_t& token,
+// `ids` gives the token of each logit. If it is null, a logit's index is its token.
+inline void sample(const float* logits, int size, const int32_t* ids, const SamplingParams& params, int32_t& token,
                    float& confidence) {
   const std::vector<float> top = largest(logits, size, 10);
-  const float peak = top[0], temperature = std::get<0>(draw);
-  confidence = 1 / mass(top.data(), top.size(), peak, 1, -INFINITY);
+  const float peak = top[0], temperature = std::get<0>(params);
+  confidence = 1 / exp_sum(top.data(), top.size(), peak, 1, -INFINITY);
   // Noise lies within (-2.82, 16.64), so a token 20 below the peak cannot win.
-  const float floor = std::max(cutoff(logits, size, peak, draw), peak - 20 * temperature);
+  const float threshold = std::max(min_kept_logit(logits, size, peak, params), peak - 20 * temperature);
   float best = -INFINITY;
   token = 0;
-  scan(logits, size, floor, [&](int i) {
+  for_each_at_least(logits, size, threshold, [&](int i) {
     const int32_t id = ids ? ids[i] : i;
     float score = 0;
     if (temperature > 0) {
-      const float u = uniform(std::get<4>(draw), id);
+      const float u = uniform(std::get<4>(params), id);
       score = (logits[i] - peak) / temperature;
-      if (score + 16.7f < best || (u < .98f && score + 4 < best)) return;  // spares the logarithms
+      if (score + 16.7f < best || (u < .98f && score + 4 < best)) return;  // cannot win, so skip the logs
       score -= std::log(-std::log(u));
     }
     if (score > best) best = score, token = id;
@@ -110,12 +110,14 @@ inline void sample(const float* logits, int size, const int32_t* ids, const Draw
 }
 
 // The distribution that `sample` draws from.
-inline void distribution(const float* logits, int size, const Draw& draw, float* out) {
-  const float peak = largest(logits, size, 1)[0], floor = cutoff(logits, size, peak, draw);
-  const float temperature = std::get<0>(draw) > 0 ? std::get<0>(draw) : 1;
-  const float total = mass(logits, size, peak, temperature, floor);
+inline void distribution(const float* logits, int size, const SamplingParams& params, float* out) {
+  const float peak = largest(logits, size, 1)[0], threshold = min_kept_logit(logits, size, peak, params);
+  const float temperature = std::get<0>(params) > 0 ? std::get<0>(params) : 1;
+  const float total = exp_sum(logits, size, peak, temperature, threshold);
   std::fill_n(out, size, 0.f);
-  scan(logits, size, floor, [&](int i) { out[i] = std::exp((logits[i] - peak) / temperature) / total; });
+  for_each_at_least(logits, size, threshold, [&](int i) {
+    out[i] = std::exp((logits[i] - peak) / temperature) / total;
+  });
 }
 
 }  // namespace mtplx

@@ -54,7 +54,7 @@ inline Ints dot_pairs(Words w, const int16_t* pair) {
   return Ints(_mm256_madd_epi16(__m256i(w), _mm256_set1_epi32(load<int32_t>(pair))));
 }
 inline void relax() { _mm_pause(); }
-// Keeps GCC from reading a vector anew at each use, or regrouping sums until they spill.
+// Keeps a vector in a register. GCC would otherwise reload it at each use, or regroup sums until they spill.
 #define MTPLX_IN_REGISTER(v) asm("" : "+x"(v))
 #elif defined(MTPLX_NEON)
 constexpr const char* kInstructionSet = "neon";
