@@ -65,9 +65,9 @@ class OutputProcessor:
             texts.append(self._text_of(token, is_reasoning))
             if stop_strings.matched:
                 break
-        finish_reason = "stop" if stop_strings.matched else added.finish_reason
-        if finish_reason and not stop_strings.matched:
+        if added.finish_reason and not stop_strings.matched:
             texts[-1] += stop_strings.add(self._detokenizer.flush()) + stop_strings.flush()
+        finish_reason = "stop" if stop_strings.matched else added.finish_reason
         tokens, logprobs = added.tokens[: len(texts)], added.logprobs[: len(texts)]
         accepted = min(added.accepted, len(tokens))
         self._tokens += tokens

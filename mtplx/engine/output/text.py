@@ -8,6 +8,7 @@ from mtplx.models.tokenizer import Tokenizer
 
 REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are not a whole character
 MAX_CHARACTER_TOKENS = 4  # a character has at most this many bytes
+MAX_CONTEXT_DISTANCE = 64  # tokens from the prompt's end
 
 
 def partial_match(text: str, markers: Sequence[str]) -> int:
@@ -22,17 +23,26 @@ def partial_match(text: str, markers: Sequence[str]) -> int:
     return longest
 
 
+def _context(tokenizer: Tokenizer, prompt: Sequence[int]) -> list[int]:
+    """The last few tokens of the prompt that end on a whole character other than U+FFFD.
+
+    A decoder may strip the space before its first token, so it must start before the reply. Text
+    that ends in U+FFFD counts as unfinished, and the stream would emit it with the reply.
+    """
+    tail = list(prompt[-MAX_CONTEXT_DISTANCE:])
+    for stop in range(len(tail), 0, -1):
+        for start in range(max(0, stop - MAX_CHARACTER_TOKENS), stop):
+            if not tokenizer.decode(tail[start:stop]).endswith(REPLACEMENT):
+                return tail[start:stop]
+    return []
+
+
 class Detokenizer:
     """Decodes a reply token by token, in the context of the prompt's end."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        # A decoder may strip the space before its first token, so it starts a few tokens early.
-        # They must end on a whole character, or the stream would emit them with the reply.
-        context = list(prompt[-MAX_CHARACTER_TOKENS:])
-        while context and tokenizer.decode(context).endswith(REPLACEMENT):
-            context.pop(0)
-        self._stream = DecodeStream(ids=context, skip_special_tokens=False)
+        self._stream = DecodeStream(ids=_context(tokenizer, prompt), skip_special_tokens=False)
         self._held: list[int] = []
 
     def add(self, token: int) -> str:

@@ -60,10 +60,12 @@ class Batcher:
         self.add(job)
         try:
             while not self.is_idle:
-                for update in self.step():
-                    if isinstance(update.event, Exception):
-                        raise update.event
-                    yield update.event
+                for owner, event in self.step():
+                    if owner is not job:
+                        continue
+                    if isinstance(event, Exception):
+                        raise event
+                    yield event
         finally:
             self.close()
 
@@ -77,6 +79,7 @@ class Batcher:
         for sequence in self._jobs:
             self.engine.release(sequence)
         self.running, self.waiting, self._jobs, self._in_flight = [], [], {}, None
+        self._suspects = []
 
     def _guarded(self, action: Callable[[], None]) -> list[Update]:
         try:
@@ -147,18 +150,26 @@ class Batcher:
         if not in_flight:
             return
         for output in self.engine.finish(in_flight):
-            sequence = output.sequence
-            if self._on_step:
-                self._on_step(output)
-            if output.error:
-                self._fail(sequence, output.error)
-            elif output.added.tokens:
-                self._jobs[sequence].output.append(output.added)
-            elif sequence.num_computed in sequence.snapshot_positions:
-                self.engine.cache_prefix(sequence)
+            try:
+                self._take(output)
+            except Exception as error:  # the other sequences have committed their tokens
+                self._fail(output.sequence, error)
         decoded = [] if in_flight.has_prefill else in_flight.sequences
         if self._suspects and [each.sequence for each in decoded] == self._suspects[:1]:
             del self._suspects[0]  # it has decoded a round alone
+
+    def _take(self, output: StepOutput) -> None:
+        sequence, job = output.sequence, self._jobs[output.sequence]
+        if job.error:  # this round was launched before the job failed
+            return
+        if self._on_step:
+            self._on_step(output)
+        if output.error:
+            self._fail(sequence, output.error)
+        elif output.added.tokens:
+            job.output.append(output.added)
+        elif sequence.num_computed in sequence.snapshot_positions:
+            self.engine.cache_prefix(sequence)
 
     def _release_ended(self) -> None:
         """A job is released once its last piece has been taken, and none of its rounds is in
@@ -180,7 +191,7 @@ class Batcher:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         job = self._jobs[sequence]
-        if not job.output.result:
+        if not (job.output.result or job.error):
             job.error = error
             self._failures.append(Update(job, error))
 
@@ -189,12 +200,14 @@ class Batcher:
         from its tokens and decodes a round alone, so that only the one at fault fails."""
         self._in_flight = None
         suspects = [sequence for sequence in self.running if self._may_run(sequence)]
+        # A sequence that has just ended may have been in the round too, and be the one at fault.
+        was_alone = len(self.running) == 1 or bool(self._suspects)
         for sequence in self.running:
             self.engine.release(sequence)
         self.running, self.waiting = [], self.running + self.waiting
-        if len(suspects) > 1:
-            self._suspects = suspects
-        elif suspects:
+        if suspects and was_alone:
             self._fail(suspects[0], error)
+        elif suspects:
+            self._suspects = suspects
         else:
             log.error("A round failed after its requests had ended", exc_info=error)

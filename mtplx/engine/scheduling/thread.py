@@ -62,8 +62,9 @@ class EngineThread:
         with self._changed:
             self._fatal = error
             for job, deliver in self._receivers.items():
-                job.error = error
-                deliver(error)
+                if not job.has_ended:
+                    job.error = error
+                    deliver(error)
 
     def stop(self) -> None:
         with self._changed:
@@ -91,13 +92,20 @@ class EngineThread:
             if self._submitted:
                 self._take_submitted()
             elif self._batcher and not self._batcher.is_idle:
-                for job, event in self._batcher.step():
-                    self._deliver(job, event)
+                self._step(self._batcher)
             else:
                 self._wait_for_work()
-        if self._batcher and self._batcher.engine.prefix_cache:
-            self._batcher.engine.prefix_cache.close()
+        if self._batcher:
+            self._batcher.close()
+            if prefix_cache := self._batcher.engine.prefix_cache:
+                prefix_cache.close()
         release_thread()
+
+    def _step(self, batcher: Batcher) -> None:
+        """In `_work`, these variables would keep the last job alive while the thread is idle. The
+        traceback of its error would then keep the weights in memory after an unload."""
+        for job, event in batcher.step():
+            self._deliver(job, event)
 
     def _wait_for_work(self) -> None:
         idle_unload = self._idle_unload if self._batcher else None
@@ -108,8 +116,12 @@ class EngineThread:
                 return
         assert idle_unload
         self._batcher = None
-        idle_unload.unload()
-        log.info("Idle for %g s: unloaded the model", idle_unload.seconds)
+        try:
+            idle_unload.unload()
+        except Exception:  # this thread must live on, or every later request would hang
+            log.exception("The idle model could not be unloaded")
+        else:
+            log.info("Idle for %g s: unloaded the model", idle_unload.seconds)
 
     def _take_submitted(self) -> None:
         error = None
