@@ -2,6 +2,9 @@
 
 import random
 
+from tests.support.replies import BFLOAT16_TOLERANCE, assert_same_reply
+
+PROMPT = list(b"one two three, one two three, one two")
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "temperature": 0.5, "seed": 1, "depth": 2}
 
 
@@ -14,12 +17,10 @@ def turns(*texts):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 
 
-def ask(model, prompt):
+def ask(model, prompt, **overrides):
     """The tokens reused, once the reply and its drafts are known to equal those without a cache."""
-    cached, fresh = (model.generate(prompt, cache_prompt=use, **OPTIONS) for use in (True, False))
-    assert (cached.tokens, cached.stats.accepted, fresh.stats.cached_tokens) == (
-        fresh.tokens,
-        fresh.stats.accepted,
-        0,
-    )
+    options = OPTIONS | overrides
+    cached, fresh = (model.generate(prompt, cache_prompt=use, **options) for use in (True, False))
+    assert_same_reply(cached, fresh, BFLOAT16_TOLERANCE)
+    assert (cached.stats.accepted, fresh.stats.cached_tokens) == (fresh.stats.accepted, 0)
     return cached.stats.cached_tokens

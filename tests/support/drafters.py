@@ -39,7 +39,12 @@ class Scripted(Drafter):
 
 
 def generate_with(model, drafter, prompt, **options):
-    engine = Engine(model.loaded, model.new_policy(), drafters={"scripted": lambda *_: drafter})
+    engine = Engine(
+        model.loaded,
+        model.new_policy(),
+        drafters={"scripted": lambda *_: drafter},
+        clock=model.clock,
+    )
     speculation = Speculation(mode="mtp", sources=("scripted",), depth=32)
     job = model.new_job(prompt, replace(model.options(**options), speculation=speculation))
     return Batcher(engine).generate(job)

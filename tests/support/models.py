@@ -2,6 +2,8 @@
 
 import itertools
 
+from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.scheduling.batcher import Batcher
 from mtplx.engine.scheduling.scheduler import Scheduler
 from mtplx.kernels.device import Device
@@ -25,6 +27,15 @@ def load(folder, platform=None, **options):
 def load_stock(folder, **options):
     """As a Mac takes it: stock MLX operations, and rounds that overlap with the host."""
     return load(folder, stock_platform(Device(is_asynchronous=True)), **options)
+
+
+def restart_prefix_cache(model, folder=None, capacity=10**9, maker="us"):
+    """Give the model an empty prefix cache in memory, over the files in `folder` if there is one."""
+    model.engine.prefix_cache.close()
+    model.engine.prefix_cache = PrefixCache(model.budget, model.tokenizer)
+    if folder:
+        model.engine.prefix_cache.attach(DiskStore(folder, maker, capacity))
+    return model.engine.prefix_cache
 
 
 def batcher_for(model, jobs=(), chunk_tokens=240, engine=None, **scheduler):

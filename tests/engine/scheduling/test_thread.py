@@ -1,0 +1,147 @@
+"""The thread that drives the engine for a server."""
+
+import gc
+import logging
+import queue
+import threading
+import weakref
+
+import mlx.core as mx
+import pytest
+
+from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.engine.scheduling.thread import EngineThread, IdleUnload
+from mtplx.engine.sequence import Sequence
+from mtplx.types import BusyError, ClusterError, ModelError
+from tests.support.conversations import PROMPT
+from tests.support.models import load, load_stock
+from tests.support.scenarios import assert_holds_nothing
+
+PATIENCE = 60  # seconds, after which a thread that hangs fails the test
+OPTIONS = {"max_tokens": 5, "ignore_eos": True, "depth": 2}
+
+
+class Served:
+    """A model behind an engine's thread, which unloads it as soon as it is idle."""
+
+    def __init__(self, model):
+        self.model, self.unloads = model, queue.Queue()
+        scheduler, idle_unload = Scheduler(16, 1, model.budget), IdleUnload(0.001, self._unload)
+        self.thread = EngineThread(lambda: model.engine, scheduler, 1, idle_unload)
+        self.wait_for_the_unload()
+
+    def _unload(self):
+        try:
+            self.model.unload()
+        finally:
+            self.unloads.put(True)
+
+    def wait_for_the_unload(self):
+        self.unloads.get(timeout=PATIENCE)
+
+    def ask(self):
+        return last_event(submit(self.thread, self.model)[1])
+
+
+def submit(thread, model, **options):
+    job, events = model.new_job(PROMPT[:4], model.options(**OPTIONS | options)), queue.Queue()
+    thread.submit(job, events.put)
+    return job, events
+
+
+def last_event(events):
+    """The result, or the error."""
+    while True:
+        event = events.get(timeout=PATIENCE)
+        if isinstance(event, Exception):
+            return event
+        if event.result:
+            return event.result
+
+
+@pytest.fixture(params=[load, load_stock], ids=["kernels", "mac"])
+def served(request, checkpoint):
+    served = Served(request.param(checkpoint("qwen3_5")))
+    yield served
+    served.thread.stop()
+
+
+def failing(error):
+    def fail(*arguments, **keywords):
+        raise error("planted")
+
+    return fail
+
+
+def test_an_idle_model_is_unloaded_and_comes_back_after_a_failed_reload(served, monkeypatch):
+    assert served.thread.gauges()["model_loaded"] == 0
+    before = served.ask()
+    served.wait_for_the_unload()
+    with monkeypatch.context() as patch:
+        patch.setattr("mtplx.models.loader.load", failing(ModelError))
+        assert isinstance(served.ask(), ModelError)
+    assert served.thread.gauges()["model_loaded"] == 0
+    assert served.ask().tokens == before.tokens
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["finished", "failed"])
+def test_an_unload_frees_the_weights_and_the_last_job(served, monkeypatch, fails):
+    held, commit = [], failing(RuntimeError) if fails else Sequence.commit
+
+    def noting(sequence, *arguments):
+        held.extend(map(weakref.ref, [sequence, served.model.loaded.target]))
+        return commit(sequence, *arguments)
+
+    monkeypatch.setattr(Sequence, "commit", noting)
+    # pytest would keep the log's record, and with that the traceback.
+    monkeypatch.setattr(logging.getLogger("mtplx.engine.scheduling.thread"), "disabled", True)
+    assert isinstance(served.ask(), RuntimeError) == fails
+    served.wait_for_the_unload()
+    gc.collect()
+    assert {reference() for reference in held} == {None}
+
+
+def test_requests_are_served_after_an_unload_that_failed(served, monkeypatch, caplog):
+    monkeypatch.setattr(served.model, "unload", failing(OSError))
+    before = served.ask()
+    served.wait_for_the_unload()
+    assert served.ask().tokens == before.tokens
+    assert "could not be unloaded" in caplog.text
+
+
+def test_a_full_queue_refuses_and_a_stop_leaves_nothing_in_the_engine(llama):
+    thread = EngineThread(lambda: llama.engine, Scheduler(16), max_waiting=1)
+    try:
+        (_, events), (second, _) = (submit(thread, llama, max_tokens=8000) for _ in range(2))
+        with pytest.raises(BusyError, match="2 requests"):
+            submit(thread, llama)
+        second.is_cancelled = True
+        submit(thread, llama)
+        events.get(timeout=PATIENCE)
+    finally:
+        thread.stop()
+    assert_holds_nothing(llama.engine)
+
+
+def test_abandoning_fails_what_is_under_way_and_not_what_has_finished(llama):
+    thread, error = EngineThread(llama.new_engine, Scheduler(16, 2), 0), ClusterError("planted")
+    try:
+        (_, endless), (short, events) = (submit(thread, llama, max_tokens=n) for n in (8000, 1))
+        last_event(events)
+        thread.abandon(error)
+        assert last_event(endless) is error
+        assert (short.error, events.empty()) == (None, True)
+        with pytest.raises(ClusterError):
+            submit(thread, llama)
+    finally:
+        thread.stop()
+
+
+def test_the_engines_thread_leaves_nothing_to_free_after_it_is_joined(llama, monkeypatch):
+    """MLX would take the GIL for that, which aborts a process that is ending."""
+    clearing, clear = [], mx.clear_streams
+    monkeypatch.setattr(
+        mx, "clear_streams", lambda: clearing.append(threading.current_thread().name) or clear()
+    )
+    EngineThread(llama.new_engine, Scheduler(16), 0).stop()
+    assert clearing == ["engine"]
