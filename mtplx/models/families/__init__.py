@@ -7,7 +7,7 @@ from mtplx.models.families.llama import Llama
 from mtplx.models.families.qwen import Qwen
 from mtplx.models.files.checkpoint import Config
 
-FAMILIES = (Llama, Qwen, Gemma, DeepSeek)
+FAMILIES: list[type[Family]] = [Llama, Qwen, Gemma, DeepSeek]
 
 
 def family_for(config: Config) -> Family:
