@@ -102,9 +102,10 @@ def test_an_unload_frees_the_weights_and_the_last_job(served, monkeypatch, fails
 
 
 def test_requests_are_served_after_an_unload_that_failed(served, monkeypatch, caplog):
-    monkeypatch.setattr(served.model, "unload", failing(OSError))
-    before = served.ask()
-    served.wait_for_the_unload()
+    with monkeypatch.context() as patch:
+        patch.setattr(served.model, "unload", failing(OSError))
+        before = served.ask()
+        served.wait_for_the_unload()
     assert served.ask().tokens == before.tokens
     assert "could not be unloaded" in caplog.text
 
