@@ -145,7 +145,7 @@ def _layer(
     if kv_bits:
         raise ModelError("--kv-bits does not apply to latent attention, whose cache is small.")
     replace_mlps(block, swiglu)
-    return LatentLayer(block, previous)
+    return LatentLayer(block, platform.kernels, previous)
 
 
 def _in_one_dtype(weights: Weights, module_name: str) -> Weights:

@@ -23,8 +23,7 @@ def by_sequence(spans: Sequence[Span], *packed: mx.array) -> Iterator[tuple[Any,
 
 
 class AttentionLayer:
-    """Llama's and Qwen's layer, in four stages. Only `attend` touches the KV cache. The others are
-    pure functions of arrays, so a stack can compile them."""
+    """Llama's and Qwen's layer, in the stages that a stack can compile; see `StagedLayer`."""
 
     def __init__(
         self,

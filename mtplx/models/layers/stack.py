@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import mlx.core as mx
 
@@ -11,15 +11,31 @@ from mtplx.kernels.interface import Cache, Layer, Span, Stack
 from mtplx.kernels.platform import Platform
 from mtplx.kernels.recurrence import RecurrentState
 from mtplx.kernels.registry import Compiled
-from mtplx.models.layers.attention import AttentionLayer
 from mtplx.models.layers.delta import DeltaCache, DeltaLayer
-from mtplx.models.layers.qkv import rows_first
+from mtplx.models.layers.kv_cache import KVCache
+from mtplx.models.layers.qkv import Projected, rows_first
 
 # After this many layers, the device starts on what has been built while the host builds the rest.
 DISPATCH_AFTER = (3, 15)
 MAX_COMPILED_ROWS = (
     9  # each row count has traces of its own, and longer passes hide their host time
 )
+
+
+@runtime_checkable
+class StagedLayer(Protocol):
+    """An attention layer in stages, of which only `attend` is not a pure function of arrays."""
+
+    @property
+    def can_compile(self) -> bool: ...
+
+    def project(self, x: mx.array) -> Projected: ...
+
+    def rotate(self, heads: Sequence[mx.array], position: int | mx.array) -> list[mx.array]: ...
+
+    def attend(self, cache: KVCache, queries: mx.array, *others: mx.array) -> mx.array: ...
+
+    def finish(self, x: mx.array, attended: mx.array, *others: mx.array) -> mx.array: ...
 
 
 def build_stack(
@@ -30,7 +46,7 @@ def build_stack(
     if fused := platform.kernels.fuse_stack(layers):
         return fused
     can_compile = all(
-        isinstance(layer, DeltaLayer) or (isinstance(layer, AttentionLayer) and layer.can_compile)
+        isinstance(layer, DeltaLayer) or (isinstance(layer, StagedLayer) and layer.can_compile)
         for layer in layers
     )
     if can_compile:
@@ -67,9 +83,9 @@ class _Run(NamedTuple):
     """All that lies between one attention over a KV cache and the next."""
 
     first: int  # the index of its first gated delta layer
-    previous: AttentionLayer | None  # the layer that it finishes
+    previous: StagedLayer | None  # the layer that it finishes
     recurrent: list[DeltaLayer]
-    following: AttentionLayer | None  # the layer that it begins
+    following: StagedLayer | None  # the layer that it begins
 
     @property
     def stop(self) -> int:
@@ -151,7 +167,7 @@ def _split_into_runs(layers: Sequence[Layer]) -> list[_Run]:
         if isinstance(layer, DeltaLayer):
             recurrent.append(layer)
         else:
-            assert isinstance(layer, AttentionLayer)
+            assert isinstance(layer, StagedLayer)
             runs.append(_Run(index - len(recurrent), previous, recurrent, layer))
             previous, recurrent = layer, []
     return [*runs, _Run(len(layers) - len(recurrent), previous, recurrent, None)]
