@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -15,6 +15,10 @@ log = logging.getLogger(__name__)
 # Root-mean-square error as a share of the reference's. References round after every operation.
 TOLERANCES = {mx.float32: 2e-3, mx.float16: 1e-2, mx.bfloat16: 4e-2}
 WORST_OVER_TYPICAL = 4  # for the largest error, as a share of the largest value
+TRACE_TOLERANCE = 0.5
+
+Result = TypeVar("Result")
+Comparison = Callable[[list[mx.array], list[mx.array]], str | None]
 
 
 def difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
@@ -31,6 +35,20 @@ def difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
         typical = mx.linalg.norm(error) <= tolerance * mx.linalg.norm(size)
         if not typical & (error.max() <= WORST_OVER_TYPICAL * tolerance * size.max()):
             return f"differs from its reference by up to {float(error.max()):.3g}"
+    return None
+
+
+def gross_difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None:
+    """How a compiled function differs from the plain one, if by far more than rounding can cause.
+
+    Fused operations may round differently in the last bit. That is enough to pick another expert
+    or another candidate token, so a close comparison would reject good traces.
+    """
+    for a, b in zip(ours, theirs, strict=True):
+        if b.dtype in TOLERANCES:
+            a, b = a.astype(mx.float32), b.astype(mx.float32)
+            if not mx.linalg.norm(a - b) <= TRACE_TOLERANCE * mx.linalg.norm(b):
+                return "gave other values than the plain function"
     return None
 
 
@@ -63,25 +81,36 @@ class KernelValidator:
             return reference(*arguments)
         if (name, case) in self._validated:
             return kernel(*arguments)
-        result, fault = self.compare(kernel, reference, arguments)
-        if fault:
-            self.failures[name] = fault
-            log.warning("The %s kernel is turned off: it %s", name, fault)
-        else:
-            self._validated.add((name, case))
-            self.passed[name] += 1
+        result = self._check(name, kernel, reference, arguments, difference)
+        self._validated.add((name, case))
         return result
 
-    def compare(
-        self, kernel: ArrayFunction, reference: ArrayFunction, arguments: tuple[Any, ...]
-    ) -> tuple[list[mx.array], str | None]:
-        """The kernel's result if it is right. Otherwise the reference's, and what was wrong."""
+    def run_trace(
+        self, trace: Callable[..., Any], function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Run a function's first trace beside the function itself."""
+        return self._check("compile", trace, function, arguments, gross_difference)
+
+    def _check(
+        self,
+        name: str,
+        kernel: Callable[..., Result],
+        reference: Callable[..., Result],
+        arguments: tuple[Any, ...],
+        compare: Comparison,
+    ) -> Result:
+        """The kernel's result if it is right. Otherwise it is turned off, for the reference's."""
         expected = reference(*arguments)
         mx.eval(expected)  # and so its inputs, which leaves any failure below to the kernel
         try:
             result = kernel(*arguments)
             mx.eval(result)
-            fault = difference(_arrays_in(result), _arrays_in(expected))
+            fault = compare(_arrays_in(result), _arrays_in(expected))
         except (RuntimeError, ValueError) as error:
             fault = "did not compile or run: " + " ".join(str(error).split())[:300]
-        return (expected, fault) if fault else (result, None)
+        if fault:
+            self.failures[name] = fault
+            log.warning("The %s kernel is turned off: it %s", name, fault)
+            return expected
+        self.passed[name] += 1
+        return result

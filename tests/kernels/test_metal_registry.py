@@ -73,3 +73,14 @@ def test_a_function_is_traced_on_its_second_call_and_again_for_other_kernels():
     assert [python_calls() for _ in range(3)] == [1, 1, 0]
     kernels.select(disabled=["compile"])
     assert [python_calls() for _ in range(3)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("factor", "is_on"), [(1.05, True), (-1, False), (float("nan"), False)])
+def test_only_a_grossly_wrong_trace_turns_compiling_off(factor, is_on):
+    """A last bit can change a choice of expert or token, and that is no fault."""
+    kernels, x = MetalKernels(), mx.arange(1.0, 5.0)
+    result = kernels.validator.run_trace(
+        lambda x: [x * factor, mx.array([1])], lambda x: [x, mx.array([2])], x
+    )
+    assert kernels.compiles == is_on
+    assert mx.array_equal(result[0], x * factor if is_on else x)

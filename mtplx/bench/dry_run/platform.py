@@ -1,6 +1,6 @@
 """The Metal platform with a device that records its work instead of running it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import mlx.core as mx
@@ -42,9 +42,12 @@ class TrustingValidator(KernelValidator):
     ) -> list[mx.array]:
         if not self.is_on(name):
             return reference(*arguments)
-        if name == "compile":  # a trace, whose own kernels come back here
-            return kernel(*arguments)
         return call_kernel(kernel, *arguments)
+
+    def run_trace(
+        self, trace: Callable[..., Any], function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        return trace(*arguments)
 
 
 def dry_platform(device: DryDevice) -> Platform:

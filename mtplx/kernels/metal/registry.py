@@ -1,5 +1,6 @@
 """Stock MLX on Metal, with our kernels wherever they pass their self-check."""
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Collection, Hashable
@@ -155,4 +156,4 @@ class _Traced(Compiled):
         if self._is_validated:
             return trace
         self._is_validated = True
-        return lambda *arrays: validator.run("compile", object(), trace, function, *arrays)
+        return functools.partial(validator.run_trace, trace, function)
