@@ -150,11 +150,11 @@ def _separate_head(name: str, target: Checkpoint) -> tuple[HeadSource | None, Ch
     converts = family.converts_heads
     if converts and (cached := converted.find(name)):
         return cached, None
-    other = Checkpoint(hub.fetch_head(name, target.config), name)
-    if other.is_whole_model(target):
+    other = Checkpoint(hub.fetch_head(name, target.config, family.head_names), name)
+    if other.is_whole_model(target, family.head_names):
         return None, other
     family.check_head_name(target.name, name)
-    source = other.as_head()
+    source = other.as_head(family.head_names)
     is_original = converts and other.model_type == target.model_type and not source.bits
     return converted.convert(source) if is_original else source, None
 

@@ -1,6 +1,5 @@
 """Convert stored tensors to mlx-lm's layouts, and load them into modules."""
 
-import math
 import re
 from collections import defaultdict
 from typing import Any
@@ -14,8 +13,6 @@ from mtplx.kernels.quantization import group_size_for
 from mtplx.types import ModelError
 
 Weights = dict[str, mx.array]
-FULL_PRECISION = "e_score_correction_bias"  # never cast: its small differences choose experts
-FP8_BLOCK = 128
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+_proj\.\w+)")
 
 
@@ -41,21 +38,6 @@ def stack_experts(weights: Weights, width: int) -> Weights:
     return stacked
 
 
-def from_fp8(weights: Weights, dtype: mx.Dtype) -> Weights:
-    """Dequantize DeepSeek's FP8 weights, which have one scale for each square block."""
-    plain = {name: w for name, w in weights.items() if not name.endswith("_scale_inv")}
-    for name in plain:
-        if (scales := weights.get(f"{name}_scale_inv")) is not None:
-            rows, columns = plain[name].shape
-            if scales.shape != (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)):
-                raise ModelError(f"{name} is not scaled in blocks of {FP8_BLOCK}.")
-            element_scales = mx.repeat(mx.repeat(scales, FP8_BLOCK, 0), FP8_BLOCK, 1)[
-                :rows, :columns
-            ]
-            plain[name] = (mx.from_fp8(plain[name], mx.float32) * element_scales).astype(dtype)
-    return plain
-
-
 def quantize(name: str, weight: mx.array, bits: int) -> Weights:
     """Quantize a matrix into its weight, scales and biases tensors.
 
@@ -79,11 +61,13 @@ def adopt_quantization(module: Any, weights: Weights) -> None:
     nn.quantize(module, class_predicate=layout)
 
 
-def load_strictly(module: Any, weights: Weights, dtype: mx.Dtype, what: str) -> None:
+def load_strictly(
+    module: Any, weights: Weights, dtype: mx.Dtype, what: str, uncast: tuple[str, ...] = ()
+) -> None:
     """Load a head's weights, refusing any that are missing, unexpected or of the wrong shape.
 
     They are cast to `dtype`, the target model's float type, because a mix of two types would
-    promote everything to float32.
+    promote everything to float32. Tensors whose names end in one of `uncast` keep their type.
     """
     try:
         adopt_quantization(module, weights)
@@ -106,5 +90,5 @@ def load_strictly(module: Any, weights: Weights, dtype: mx.Dtype, what: str) -> 
         )
     module.load_weights(list(weights.items()))
     module.set_dtype(dtype)
-    module.load_weights([(n, w) for n, w in weights.items() if n.endswith(FULL_PRECISION)], False)
+    module.load_weights([(n, w) for n, w in weights.items() if n.endswith(uncast)], False)
     module.eval()

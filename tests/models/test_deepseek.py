@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 import mtplx
 from mtplx.kernels.platform import stock_platform
 from mtplx.models.families import family_for
-from mtplx.models.files.checkpoint import INDEX, HeadSource, head_names
+from mtplx.models.files.checkpoint import INDEX, HeadSource
 from mtplx.models.heads.mtp import HeadModule
 from mtplx.models.inspection import LazyDevice
 from mtplx.models.layers import latent
@@ -165,7 +165,7 @@ def test_the_indexers_cache_is_rolled_back_and_resumed(checkpoint):
 def test_head_names_and_shapes_are_the_real_ones(name, monkeypatch):
     model, config = real_model(name)
     stored, args = real_tensors(name), model.args
-    names = head_names(stored, config)
+    names = family_for(config).head_names(stored, config)
     monkeypatch.setattr(HeadSource, "load", lambda self: {names[n]: stored[n] for n in names})
     theirs = family_for(config).head_weights(HeadSource(name, [], names, config, {}), config)
     head = HeadModule(type(model.layers[0])(args, args.num_hidden_layers), args.hidden_size, 1e-6)

@@ -1,5 +1,6 @@
 """What a family of architectures settles at load."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from mlx_lm.utils import _get_classes
@@ -7,7 +8,7 @@ from mlx_lm.utils import _get_classes
 from mtplx.kernels.platform import Platform
 from mtplx.kernels.quantization import Quantization
 from mtplx.models.decoder import DecoderTarget
-from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource
+from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource, prefixed_head_names
 from mtplx.models.generic import GenericTarget
 from mtplx.models.heads.base import Head
 from mtplx.models.target import Target
@@ -49,8 +50,12 @@ class Family:
         """Keep this rank's share of each layer."""
         model.shard(group)
 
+    def head_names(self, stored: Iterable[str], config: Config) -> dict[str, str]:
+        """Map the stored name of each of the head's tensors to its name within the head."""
+        return prefixed_head_names(stored, config)
+
     def find_head(self, checkpoint: Checkpoint) -> HeadSource | None:
-        return checkpoint.find_head() if self.model_types else None
+        return checkpoint.find_head(self.head_names) if self.model_types else None
 
     def check_head_name(self, target_name: str, head_name: str) -> None:
         """Refuse a head whose name shows that it was made for another model of the same shape."""

@@ -1,7 +1,9 @@
 """DeepSeek-V3 and GLM-4.5 onwards: experts, and a head that is one more decoder layer."""
 
 import logging
+import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +22,21 @@ from mtplx.models.layers.attention import attention_layer
 from mtplx.models.layers.latent import LatentLayer
 from mtplx.models.layers.mlp import replace_mlps
 from mtplx.models.target import Target
-from mtplx.models.weights import FULL_PRECISION, Weights, from_fp8
+from mtplx.models.weights import Weights
 from mtplx.types import ModelError
 
 log = logging.getLogger(__name__)
 
+FULL_PRECISION = ("e_score_correction_bias",)  # never cast: its small differences choose experts
+FP8_BLOCK = 128
+# The head's own modules, by their names in a checkpoint and in ours.
+_HEAD_MODULES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "shared_head.norm": "norm",
+}
+_TARGET_TENSORS = re.compile(r"embed_tokens|shared_head\.head|rotary_emb")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(self_attn\.indexer\.)?")
 
 
@@ -91,6 +103,17 @@ class DeepSeek(Family):
             if path.endswith(("embed_q", "unembed_out")):  # slices, which would keep the whole
                 module.apply(copy_of)
 
+    def head_names(self, stored: Iterable[str], config: Config) -> dict[str, str]:
+        """An original stores the head as one more layer, with copies of the target model's
+        embedding and output layer."""
+        stored, layer = list(stored), f"model.layers.{config.get('num_hidden_layers')}."
+        names = super().head_names(stored, config)
+        for name in stored:
+            if name.startswith(layer) and not _TARGET_TENSORS.search(name):
+                module, _, tensor = name.removeprefix(layer).rpartition(".")
+                names[name] = f"{_HEAD_MODULES.get(module, 'layers.0.' + module)}.{tensor}"
+        return names
+
     def head_weights(self, source: HeadSource, config: Config) -> Weights:
         """mlx-lm converts only a model's own layers, so the head poses as a model of one layer."""
         kind, arguments = self.classes(config := dict(config))
@@ -126,6 +149,7 @@ class DeepSeek(Family):
             platform,
             quantization,
             lambda: _layer(block, args, platform),
+            FULL_PRECISION,
         )
 
     def why_no_head(self, checkpoint: Checkpoint) -> str:
@@ -148,6 +172,21 @@ def _layer(
     return LatentLayer(block, platform.kernels, previous)
 
 
+def _from_fp8(weights: Weights, dtype: mx.Dtype) -> Weights:
+    """Dequantize DeepSeek's FP8 weights, which have one scale for each square block."""
+    plain = {name: w for name, w in weights.items() if not name.endswith("_scale_inv")}
+    for name in plain:
+        if (scales := weights.get(f"{name}_scale_inv")) is not None:
+            rows, columns = plain[name].shape
+            if scales.shape != (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)):
+                raise ModelError(f"{name} is not scaled in blocks of {FP8_BLOCK}.")
+            element_scales = mx.repeat(mx.repeat(scales, FP8_BLOCK, 0), FP8_BLOCK, 1)[
+                :rows, :columns
+            ]
+            plain[name] = (mx.from_fp8(plain[name], mx.float32) * element_scales).astype(dtype)
+    return plain
+
+
 def _in_one_dtype(weights: Weights, module_name: str) -> Weights:
     """All weights in the float type of one module. Originals keep norms in float32, which would
     promote every activation."""
@@ -157,5 +196,5 @@ def _in_one_dtype(weights: Weights, module_name: str) -> Weights:
     dtype = typical.dtype if mx.issubdtype(typical.dtype, mx.floating) else mx.bfloat16
     return {
         name: w.astype(dtype) if w.dtype == mx.float32 and not name.endswith(FULL_PRECISION) else w
-        for name, w in from_fp8(weights, dtype).items()
+        for name, w in _from_fp8(weights, dtype).items()
     }

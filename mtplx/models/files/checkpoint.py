@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,10 @@ HEAD_FORMAT = 1
 INDEX = "model.safetensors.index.json"
 HEAD_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
 HEAD_PREFIX = re.compile(r"^(?:model\.)?(?:language_model\.)?mtp\.")
-_EXTRA_LAYER = {
-    "enorm": "pre_fc_norm_embedding",
-    "hnorm": "pre_fc_norm_hidden",
-    "eh_proj": "fc",
-    "shared_head.norm": "norm",
-}
-_TARGET_TENSORS = re.compile(r"embed_tokens|shared_head\.head|rotary_emb")
 Config = dict[str, Any]
+# Given a checkpoint's tensor names and its config, it maps the name of each tensor that belongs to
+# the head to its name within the head. Each family has one.
+HeadNames = Callable[[Iterable[str], Config], dict[str, str]]
 
 
 def text_config(config: Config) -> Config:
@@ -36,18 +32,9 @@ def same_size(one: Config, other: Config) -> bool:
     return all(text_config(one).get(key) == text_config(other).get(key) for key in keys)
 
 
-def head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
-    """Map the stored name of each of the head's tensors to its name within the head."""
-    # DeepSeek and GLM store the head as one more layer, with copies of the target model's embedding
-    # and output layer.
-    layer, names = f"model.layers.{config.get('num_hidden_layers')}.", {}
-    for name in stored:
-        if HEAD_PREFIX.match(name):
-            names[name] = HEAD_PREFIX.sub("", name)
-        elif name.startswith(layer) and not _TARGET_TENSORS.search(name):
-            module, _, tensor = name.removeprefix(layer).rpartition(".")
-            names[name] = f"{_EXTRA_LAYER.get(module, 'layers.0.' + module)}.{tensor}"
-    return names
+def prefixed_head_names(stored: Iterable[str], config: Config) -> dict[str, str]:
+    """The usual `HeadNames`: a head's tensors are those under `mtp.`."""
+    return {name: HEAD_PREFIX.sub("", name) for name in stored if HEAD_PREFIX.match(name)}
 
 
 def is_pair(folder: Path) -> bool:
@@ -206,7 +193,7 @@ class Checkpoint:
         files = [(path.resolve(), path.stat()) for path in self.shards()]
         return repr([self.config, *((str(path), s.st_size, s.st_mtime_ns) for path, s in files)])
 
-    def find_head(self) -> HeadSource | None:
+    def find_head(self, head_names: HeadNames = prefixed_head_names) -> HeadSource | None:
         """The head that comes with this model, if any.
 
         It is found by its tensors, because conversions that drop a head often keep its config keys.
@@ -228,7 +215,7 @@ class Checkpoint:
                 return self._source([f for f in present if names.keys() & read_header(f)[0]], names)
         return None
 
-    def is_whole_model(self, target: "Checkpoint") -> bool:
+    def is_whole_model(self, target: "Checkpoint", head_names: HeadNames) -> bool:
         """Whether this checkpoint, given as --head, is a draft model.
 
         It is not if it is a head, or the original of `target` that holds its head.
@@ -239,11 +226,11 @@ class Checkpoint:
             n for path in self.folder.glob("model*.safetensors") for n in read_header(path)[0]
         )
         embeds = any(re.search(r"embed_tokens|embeddings|wte", name) for name in stored)
-        return embeds and not (same_size(self.config, target.config) and self.find_head())
+        return embeds and not (same_size(self.config, target.config) and self.find_head(head_names))
 
-    def as_head(self) -> HeadSource:
+    def as_head(self, head_names: HeadNames = prefixed_head_names) -> HeadSource:
         """For --head: the head inside this checkpoint, or else the whole checkpoint as a head."""
-        if found := self.find_head():
+        if found := self.find_head(head_names):
             return found
         files = [self._file] if self._file else sorted(self.folder.glob("*.safetensors"))
         if not files:

@@ -15,7 +15,7 @@ from mtplx.files import read_json
 from mtplx.models.files.checkpoint import (
     INDEX,
     Config,
-    head_names,
+    HeadNames,
     missing_files,
     read_index,
     same_size,
@@ -81,7 +81,7 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
         return _snapshot(name, code, offline=False)
 
 
-def fetch_head(name: str, target_config: Config) -> Path:
+def fetch_head(name: str, target_config: Config, head_names: HeadNames) -> Path:
     """Like `fetch`, for a head.
 
     If `name` is the target model's original checkpoint, only the shards that hold the head are

@@ -121,8 +121,10 @@ class MtpHead(Head):
         platform: Platform,
         quantization: Quantization | None,
         make_layer: Callable[[], Layer] | None = None,
+        uncast: tuple[str, ...] = (),
     ) -> None:
-        """`block` has no weights yet. `make_layer` wraps it once it has, if it is not Qwen's."""
+        """`block` has no weights yet. `make_layer` wraps it once it has, if it is not Qwen's.
+        See `load_strictly` for `uncast`."""
         args, kernels = target.args, platform.kernels
         check_target(source, args)
         changed = _contract(source)
@@ -138,7 +140,7 @@ class MtpHead(Head):
             weights |= {n: w.astype(mx.float32) + 1 for n, w in weights.items() if "norm" in n}
         self.module = HeadModule(block, args.hidden_size, args.rms_norm_eps, len(self._aux_layers))
         weights = stack_experts(weights, args.hidden_size)
-        load_strictly(self.module, weights, target.dtype, f"The head in {source.name}")
+        load_strictly(self.module, weights, target.dtype, f"The head in {source.name}", uncast)
         kernels.prepare(self.module, quantization)
         if make_layer:
             self._layer = make_layer()
