@@ -1,6 +1,7 @@
 """Measure mtplx beside mlx-lm on this machine, and print a report to paste into an issue.
 
-It takes the options that choose a model, such as --model, and stores a tuned profile.
+It takes the options that choose a model, such as --model. Its first step stores a tuned profile,
+if the timings are conclusive.
 """
 
 import subprocess

@@ -11,7 +11,7 @@ from typing import Any
 from mtplx.engine.caching.budget import plan_budget
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.prefix_cache import PrefixCache
-from mtplx.engine.drafting.cost_model import CostModel, CostTable
+from mtplx.engine.drafting.cost_model import CostModel
 from mtplx.engine.drafting.policy import DraftPolicy
 from mtplx.engine.job import InputProcessor, Job
 from mtplx.engine.round.engine import Engine
@@ -116,8 +116,8 @@ class Model:
         return Engine(self.loaded, self.new_policy(), clock=self.clock)
 
     def new_policy(self) -> DraftPolicy:
-        shares = self.profile.cost_shares if self.profile else None
-        costs = CostModel([CostTable.from_shares(shares)] if shares else [])
+        """A draft policy that starts from the tuned costs, and has learnt nothing yet."""
+        costs = CostModel.from_profile(self.profile)
         return DraftPolicy(costs, waits_are_cheap=not self.platform.device.is_asynchronous)
 
     def cache_on_disk(self, capacity: int) -> None:

@@ -21,20 +21,21 @@ from mtplx.kernels.platform import select_platform
 from mtplx.server.guards import MAX_BODY_BYTES, MAX_MARKS
 from mtplx.settings.config_file import read_config
 from mtplx.settings.parsers import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from tests.support import simulated_time
 from tests.support.scripted import eventually, server_process
 
 MTPLX = [sys.executable, "-m", "mtplx"]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="for the CPU kernels, or Linux's limits")
 
 
-def capped(*arguments, limits=(), **how):
+def capped(*arguments, limits=(), program=MTPLX, **how):
     """The command line, with 2 GiB of memory and 20 s of processor time."""
 
     def cap():
         for kind, most in [(resource.RLIMIT_DATA, 2**31), (resource.RLIMIT_CPU, 20), *limits]:
             resource.setrlimit(kind, (most, most))
 
-    command = [*MTPLX, *map(str, arguments)]
+    command = [*program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap, **how)
     assert "Traceback" not in done.stderr and done.returncode in (0, 1), done.stderr
     return done
@@ -129,7 +130,8 @@ def test_a_full_disk_loses_nothing(checkpoint, config, tmp_path):
     select_platform()
     config.write_text("seed = 1\n")
     full = {"limits": [(resource.RLIMIT_FSIZE, 256)]}
-    done = capped("tune", "--model", checkpoint(), "--budget", 1, "--depths", 1, **full)
+    tune = "tune", "--model", checkpoint(), "--budget", 1, "--depths", 1
+    done = capped(*tune, program=simulated_time.MTPLX, **full)
     assert done.returncode == 1 and f"Cannot write {config}" in done.stderr
     assert "(optimal)" in done.stdout and config.read_text() == "seed = 1\n"
     done = capped("forge", "--model", checkpoint(), "--out", tmp_path, "--minutes", 0.1, **full)
@@ -183,7 +185,8 @@ def test_two_first_runs_at_once_compile_once(tmp_path, monkeypatch):
 def test_ctrl_c_at_any_stage_ends_quietly(cli, config, checkpoint, monkeypatch, stage):
     config.write_text("seed = 1\n")
     monkeypatch.setattr(stage, lambda *arguments: signal.raise_signal(signal.SIGINT))
-    done = cli("tune", "--model", checkpoint(), "--budget", 1, "--depths", 1, code=1)
+    simulated_time.SimulatedTime().install(monkeypatch)
+    done = cli("tune", "--model", checkpoint(), "--budget", 20, "--depths", 1, code=1)
     assert done.stderr.endswith("Aborted!\n") and config.read_text() == "seed = 1\n"
     assert {path.name for path in config.parent.iterdir()} <= {config.name, ".config.toml.lock"}
 

@@ -11,6 +11,7 @@ import pytest
 from mtplx.bench.logs import compare
 from mtplx.cli import main
 from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.drafting.cost_model import CostModel
 from mtplx.forge.examples import stored_in
 from mtplx.forge.work import Work
 from mtplx.models import converted
@@ -50,6 +51,15 @@ def test_a_config_with_profiles():
     assert config.values == {"model": "smollm2-135m", "temperature": 0.4}
     for profile, stored in zip(config.profiles, EXPECTED["profiles"], strict=True):
         assert stored.items() <= json.loads(json.dumps(profile.to_dict())).items()
+
+
+def test_a_profile_with_cost_tables():
+    (profile,) = read_config(FROZEN / "config-cost-tables.toml").profiles
+    assert (profile.matmul_rows, profile.reads_confidences) == ((2, 3), True)
+    assert (profile.auto["speedup"], profile.mlx_lm["interleaved"]) == (2.1, False)
+    costs = CostModel.from_profile(profile)
+    assert [costs.of(rows) for rows in (1, 3, 4, 8, 9)] == pytest.approx([1, 1.1, 1.4, 1.5, 2.4])
+    assert costs.of(4, 3, 2048) == pytest.approx((60 + 3 * 2.5) / 40)
 
 
 def test_a_forged_pack(checkpoint, tmp_path):

@@ -1,72 +1,49 @@
-"""Us beside mlx-lm and any OpenAI-style servers, in alternation, timed where the tokens arrive."""
+"""mtplx beside mlx-lm and any OpenAI-style servers, timed where the tokens arrive."""
 
 import json
+import logging
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mtplx.bench.base import Bench
-from mtplx.engine.scheduling.batcher import Batcher
-from mtplx.kernels.platform import stock_platform
 from mtplx.model import Model
-from mtplx.tuning import statistics
+from mtplx.tuning import mlx_lm_baseline, statistics
+from mtplx.tuning.mlx_lm_baseline import MLX_LM, OURS, time_decoding
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
+from mtplx.tuning.timing import Timing, warm_up
 from mtplx.types import MtplxError, OptionError, Options, Speculation
 
-BASELINE = "mtplx plain"
+log = logging.getLogger(__name__)
+
 TIMEOUT = 600
 # Stock mlx-lm on a CPU takes minutes for a reply, so there it gets the first tokens of a few.
 SLOW_PEER_TOKENS, SLOW_PEER_PROMPTS = 12, 2
+WARM_UP_MESSAGES, WARM_UP_TOKENS = [{"role": "user", "content": "Count to ten."}], 16
 
-Side = Callable[[list[Any], Options], Iterator[int]]  # yields the count of tokens so far
+# Answers a conversation, and yields the count of tokens so far as they arrive.
+Side = Callable[[list[Any], Options], Iterator[int]]
 
 
-def _ours(model: Model, speculation: Speculation) -> Side:
-    engine = model.new_engine()
-
-    def side(messages: list[Any], options: Options) -> Iterator[int]:
-        job = model.new_job(model.encode(messages), replace(options, speculation=speculation))
-        return (job.output.stats.generated_tokens for _ in Batcher(engine).stream(job))
-
-    return side
+def _our_side(model: Model, speculation: Speculation) -> Side:
+    decode = mlx_lm_baseline.our_decoder(model, speculation)
+    return lambda messages, options: decode(model.encode(messages), options)
 
 
 def mlx_lm_side(model: Model) -> Side:
-    import mlx.core as mx
-    from mlx_lm import stream_generate
-    from mlx_lm.sample_utils import make_sampler
-    from mlx_lm.utils import load_model
+    """This loads a second copy of the weights."""
+    decode = mlx_lm_baseline.load_mlx_lm(model)
+    return lambda messages, options: decode(model.encode(messages), _for_mlx_lm(model, options))
 
-    from mtplx.models.families import family_for
 
-    files, platform = model.files, stock_platform()
-    family, on_gpu = family_for(files.checkpoint.config), platform.device.is_asynchronous
-    weights, config = load_model(
-        files.checkpoint.folder,
-        lazy=True,
-        get_model_classes=family.classes,
-        trust_remote_code=files.trust_remote_code,
-    )
-    if not on_gpu:
-        weights.set_dtype(mx.float32)  # its faster type there
-    platform.kernels.prepare(
-        weights, None if "quantization" in config else family.quantization(files.bits)
-    )
-    platform.device.materialize(weights)
-
-    def side(messages: list[Any], options: Options) -> Iterator[int]:
-        s, tokenizer = options.sampling, model.tokenizer.wrapped
-        sampler = make_sampler(temp=s.temperature, top_p=s.top_p, min_p=s.min_p, top_k=s.top_k)
-        limit = (options.max_tokens or -1) if on_gpu else SLOW_PEER_TOKENS
-        replies = stream_generate(
-            weights, tokenizer, model.encode(messages), limit, sampler=sampler
-        )
-        return (reply.generation_tokens for reply in replies)
-
-    return side
+def _for_mlx_lm(model: Model, options: Options) -> Options:
+    if model.platform.device.is_asynchronous:
+        return options
+    max_tokens = min(SLOW_PEER_TOKENS, options.max_tokens or SLOW_PEER_TOKENS)
+    return replace(options, max_tokens=max_tokens)
 
 
 def server_side(url: str, **fields: Any) -> Side:
@@ -115,36 +92,70 @@ def request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
 
 
 def decode_time(counts: Iterator[int]) -> tuple[int, float]:
-    """The tokens after the first, and the time that they took."""
-    arrivals = [(count, time.perf_counter()) for count in counts] or [(0, 0.0)]
-    return arrivals[-1][0] - arrivals[0][0], arrivals[-1][1] - arrivals[0][1]
+    """The tokens after the first, and the real time that they took."""
+    return time_decoding(counts, time.perf_counter)
 
 
 def peers(bench: Bench) -> list[Row]:
     model, options = bench.model, bench.options()
+    conversations = [
+        [{"role": "user", "content": content}] if isinstance(content, str) else content
+        for _, content in list(bench.mixed()) * bench.repeats
+    ]
+    prompts = [model.encode(messages) for messages in conversations]
+    is_on_gpu = model.platform.device.is_asynchronous
+    mlx_lm_prompts = prompts if is_on_gpu else prompts[:SLOW_PEER_PROMPTS]
+    has_mlx_lm = not model.load_config.communicator  # it would load the whole model on this rank
+    is_interleaved = has_mlx_lm and mlx_lm_baseline.both_copies_fit(model, prompts, options)
+
+    sides = _warm_sides(bench, options)
+    if is_interleaved:
+        sides[MLX_LM] = mlx_lm_side(model)
+        if is_on_gpu:
+            list(sides[MLX_LM](WARM_UP_MESSAGES, replace(options, max_tokens=WARM_UP_TOKENS)))
+    samples = []
+    for number, messages in enumerate(conversations):
+        bench.progress(f"Prompt {number + 1} of {len(conversations)}")
+        names = [name for name in sides if name != MLX_LM or number < len(mlx_lm_prompts)]
+        first = number % len(names)
+        order = names[first:] + names[:first]
+        samples.append(
+            {name: time_decoding(sides[name](messages, options), model.clock) for name in order}
+        )
+    rows = [_row(samples, name, is_interleaved=True) for name in sides]
+
+    if has_mlx_lm and not is_interleaved:
+        log.warning(
+            "mlx-lm is not interleaved with the others, because two copies of the weights do not "
+            "fit in memory. It runs between two runs of our plain decoding."
+        )
+        bench.progress("Timing mlx-lm")
+        apart = mlx_lm_baseline.compare_with_mlx_lm(
+            model, mlx_lm_prompts, _for_mlx_lm(model, options)
+        )
+        rows.append(_row(apart.samples, MLX_LM, apart.is_interleaved))
+    return rows
+
+
+def _warm_sides(bench: Bench, options: Options) -> dict[str, Side]:
+    """Our modes and the user's servers, by name, each warmed up."""
+    model = bench.model
     servers = {name: server_side(url) for name, url in (bench.peers or {}).items()}
-    sides = {BASELINE: _ours(model, PLAIN)}
+    modes = {OURS: PLAIN}
     if model.files.head_kind:
         tuned = bench.drafting(generation_mode="mtp")
-        sides[f"mtplx mtp, depth {tuned.depth}"] = _ours(model, tuned)
-    sides |= {"mtplx auto": _ours(model, bench.drafting(generation_mode="auto")), **servers}
-    for side in sides.values():
-        list(side([{"role": "user", "content": "Count to ten."}], replace(options, max_tokens=16)))
-    if not model.load_config.communicator:  # it would load the whole model here
-        sides["mlx-lm"] = mlx_lm_side(model)
-    prompts, samples = list(bench.mixed()) * bench.repeats, []
-    for number, (_, content) in enumerate(prompts):
-        bench.progress(f"Prompt {number + 1} of {len(prompts)}")
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        skips = number >= SLOW_PEER_PROMPTS and not model.platform.device.is_asynchronous
-        names = [name for name in sides if not (skips and name == "mlx-lm")]
-        order = names[number % len(names) :] + names[: number % len(names)]
-        samples.append({name: decode_time(sides[name](messages, options)) for name in order})
-    return [
-        {
-            "side": name,
-            **interval("tok_s", statistics.speed(samples, name)),
-            **interval("speedup", statistics.speedup(samples, name, BASELINE)),
-        }
-        for name in sides
-    ]
+        modes[f"mtplx mtp, depth {tuned.depth}"] = tuned
+    modes["mtplx auto"] = bench.drafting(generation_mode="auto")
+    warm_up(model, list(modes.values()), model.encode(WARM_UP_MESSAGES), options)
+    for side in servers.values():
+        list(side(WARM_UP_MESSAGES, replace(options, max_tokens=WARM_UP_TOKENS)))
+    return {name: _our_side(model, mode) for name, mode in modes.items()} | servers
+
+
+def _row(samples: Sequence[dict[str, Timing]], name: str, is_interleaved: bool) -> Row:
+    return {
+        "side": name,
+        **interval("tok_s", statistics.speed(samples, name)),
+        **interval("speedup", statistics.speedup(samples, name, OURS)),
+        "interleaved": is_interleaved,
+    }

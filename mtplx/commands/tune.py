@@ -1,5 +1,6 @@
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -8,7 +9,8 @@ from mtplx.paths import config_file
 from mtplx.settings import parsers as v
 from mtplx.types import MAX_DEPTH, OptionError
 
-COLUMNS = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "tokens_per_forward")
+if TYPE_CHECKING:
+    from mtplx.model import Model
 
 
 @shared.command("load", "experimental", "spec_draft_sampling", "sampling")
@@ -41,55 +43,59 @@ def tune(
 ) -> None:
     """Find the fastest draft depth for this machine, and store it."""
     from mtplx.settings.config_file import check_writable, store_profile
-    from mtplx.settings.resolve import check_depth
     from mtplx.tuning.prompts import TUNING_PROMPTS, read_prompts
     from mtplx.tuning.tuner import Tuner
 
     texts = read_prompts(prompts) if prompts else TUNING_PROMPTS
     model = shared.load(given, advise=False)
-    files, experimental = model.files, model.settings.experimental
-    if not files.head_kind:
-        raise OptionError(f"There is nothing to tune: {files.no_head()}")
-    tried = depths or range(
-        1, 1 + (max(MAX_DEPTH, files.depth_max) if experimental else files.depth_max)
+    tried = _depths_to_try(model, depths)
+    asks_for_more = retune or no_save or depths or prompts or model.settings.experimental
+    if model.profile and model.profile.candidates and not asks_for_more:
+        click.echo(f"Tuned on {model.profile.tuned_at}. --retune measures again.", err=True)
+        _print({**model.profile.to_dict(), "conclusive": True}, as_json)
+        return
+
+    if not no_save:
+        check_writable(config_file())
+    click.echo(
+        f"Tuning {model.name} on {model.load_config.machine} ({model.setup.kernels})", err=True
     )
-    if not any(tried):
-        raise OptionError("There is nothing to tune: no depth above 0 is allowed or was asked for.")
-    check_depth(max(tried), model.defaults, experimental)
-    asked_for_more = retune or no_save or depths or prompts or experimental
-    if (profile := model.profile) and profile.candidates and not asked_for_more:
-        click.echo(f"Tuned on {profile.tuned_at}. --retune measures again.", err=True)
-        report, tuning = profile.to_dict(), None
-    else:
-        if not no_save:
-            check_writable(config_file())
-        click.echo(
-            f"Tuning {model.name} on {model.load_config.machine} ({model.setup.kernels})", err=True
-        )
-        with output.progress() as progress:
-            tuning = Tuner(model, texts, budget, progress).tune(tried)
-        report = {**tuning.profile.to_dict(), **tuning.report}
-        for warning in report["warnings"]:
-            click.echo(f"Warning: {warning}", err=True)
-    output.print_json(report) if as_json else _print(report)  # first, in case storing fails
-    if tuning and not no_save:
+    with output.progress() as progress:
+        tuning = Tuner(model, texts, budget, progress).tune(tried)
+    for warning in tuning.report["warnings"]:
+        click.echo(f"Warning: {warning}", err=True)
+    _print(tuning.report, as_json)  # first, in case storing fails
+    # A noisy machine is not a mistake, and the model works untuned, so the exit status stays 0.
+    if not tuning.profile:
+        if as_json:
+            click.echo("The timings were not conclusive, so nothing was stored.", err=True)
+        if model.profile:
+            click.echo("The profile that was stored earlier stays in use.", err=True)
+    elif not no_save:
         store_profile(config_file(), tuning.profile)
         click.echo(f"Stored in {config_file()}", err=True)
 
 
-def _print(report: dict[str, Any]) -> None:
-    output.print_table(report["candidates"], COLUMNS)
-    click.echo()
-    for name, speedup in report.get("kernel_speedups", {}).items():
-        state = "off" if name in report["slower_kernels"] else "on"
-        click.echo(f"Kernel {name}: {speedup:.2f}x a round; {state}")
-    if report["draft_vocab"]:
-        click.echo(f"Drafts come from the first {report['draft_vocab']} tokens and the context's")
-    if gated := report.get("gated"):
-        verdict = "auto may draft that far" if report["gated_depth"] else "no gain here"
-        speedup = output.cell(gated, "speedup")
-        click.echo(f"Up to {gated['depth']} drafts at p-min {gated['p_min']}: {speedup}; {verdict}")
-    gains = f"Gain: {output.cell(report, 'speedup')} over plain decoding"
-    if over := report.get("over_static"):
-        gains += f", {output.cell(over, 'speedup')} over a static depth {report['static']['depth']}"
-    click.echo(f"{gains}\nDepth = {report['depth']} (optimal)")
+def _depths_to_try(model: "Model", asked: Sequence[int] | None) -> Sequence[int]:
+    from mtplx.settings.resolve import check_depth
+
+    files, experimental = model.files, model.settings.experimental
+    if not files.head_kind:
+        raise OptionError(f"There is nothing to tune: {files.no_head()}")
+    deepest = max(MAX_DEPTH, files.depth_max) if experimental else files.depth_max
+    depths = asked or range(1, 1 + deepest)
+    if not any(depths):
+        raise OptionError("There is nothing to tune: no depth above 0 is allowed or was asked for.")
+    check_depth(max(depths), model.defaults, experimental)
+    return depths
+
+
+def _print(report: dict[str, Any], as_json: bool) -> None:
+    from mtplx.tuning import summary
+    from mtplx.tuning.results import gain
+
+    if as_json:
+        output.print_json({"auto": None, "mlx_lm": None, **report, "gain": gain(report)})
+        return
+    output.print_table(summary.table(report), summary.COLUMNS)
+    click.echo("\n" + "\n".join(summary.sentences(report)))

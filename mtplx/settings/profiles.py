@@ -1,8 +1,16 @@
 """Tuned profiles: what `mtplx tune` found, and the setup that it holds for."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from mtplx.files import normalise_keys, suggestion
 from mtplx.settings import parsers
@@ -20,6 +28,15 @@ def _three_or_none(value: Any) -> Any:
     if not isinstance(value, list | tuple) or len(value) not in (0, 3):
         raise ValueError("must be a list of three numbers.")
     return value
+
+
+def _has_speeds(row: dict[str, Any]) -> dict[str, Any]:
+    if not all(isinstance(row.get(key), int | float) for key in ("tok_s", "speedup")):
+        raise ValueError("needs numbers for tok_s and speedup.")
+    return row
+
+
+SpeedRow = Annotated[dict[str, Any], AfterValidator(_has_speeds)]
 
 
 class Setup(BaseModel):
@@ -41,6 +58,31 @@ class Setup(BaseModel):
         return [name for name, value in self if value != getattr(other, name)]
 
 
+class StoredCosts(BaseModel):
+    """What a round's parts took at one context length, in milliseconds."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    context: Count
+    rows: tuple[Count, ...]
+    pass_ms: tuple[Ratio, ...]  # a verify pass of each of those row counts
+    draft_step_ms: Ratio
+
+    @model_validator(mode="after")
+    def _check_passes(self) -> Self:
+        if len(self.rows) < 2 or self.rows[0] != 1 or list(self.rows) != sorted(set(self.rows)):
+            raise ValueError("needs two or more rows, which rise from 1.")
+        if len(self.pass_ms) != len(self.rows) or not all(self.pass_ms):
+            raise ValueError("needs a pass_ms above 0 for each of its rows.")
+        return self
+
+
+def _one_for_each_context(tables: list[StoredCosts]) -> list[StoredCosts]:
+    if len({table.context for table in tables}) < len(tables):
+        raise ValueError("has two tables for one context.")
+    return tables
+
+
 class Profile(BaseModel):
     """One tuning's result. To store another key, add a field with a default."""
 
@@ -51,15 +93,23 @@ class Profile(BaseModel):
     p_min: Annotated[float, BeforeValidator(parsers.number(0, 1))] = 0.0
     sampling: Annotated[str, BeforeValidator(parsers.draft_sampling)] = "coupled"
     gated_depth: Depth = 0  # how far `auto` may draft, where going past the cap was found to pay
+    # Whether `auto` waits for the head's confidences in mid-round, on a GPU.
+    reads_confidences: Annotated[bool, BeforeValidator(parsers.switch)] = False
     draft_vocab: Count = 0
     # The Metal kernels that lost to stock MLX.
     slower_kernels: Annotated[tuple[str, ...], BeforeValidator(parsers.names)] = ()
     matmul_rows: tuple[Count, ...] = ()  # the row counts at which our Metal matmul won
     speedup: Ratio = 1.0
-    # Where the cost model starts from.
+    # The cost model starts from the tables. Profiles that have none have three numbers instead.
+    cost_tables: Annotated[list[StoredCosts], AfterValidator(_one_for_each_context)] = Field(
+        default=[]
+    )
     cost_shares: Annotated[list[Ratio], BeforeValidator(_three_or_none)] = Field(default=[])
     tuned_at: Text = ""
-    candidates: list[dict[str, Any]] = Field(default=[])  # the table, to show it again
+    # The rows of the table, to show it again: one for each depth, then `auto` and mlx-lm.
+    candidates: list[dict[str, Any]] = Field(default=[])
+    auto: SpeedRow | None = None
+    mlx_lm: SpeedRow | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The profile as it is stored, with the setup's keys beside its own."""

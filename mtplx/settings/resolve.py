@@ -42,6 +42,7 @@ class _HeadPlan(NamedTuple):
     steering: Steering
     depth: int
     p_min: float
+    reads_confidences: bool = False
 
 
 def resolve(settings: GenerationSettings, model: ModelDefaults, profile: Profile | None) -> Options:
@@ -126,6 +127,7 @@ def _speculation(
         p_min=head.p_min,
         sampling=settings.spec_draft_sampling or tuned_sampling,
         steering=head.steering,
+        reads_confidences=head.reads_confidences,
         draft_temperature=model.draft_temperature,
         draft_vocab=tuned_vocab if settings.draft_vocab is None else settings.draft_vocab,
         uses_shortlist=settings.draft_vocab != 0,
@@ -183,5 +185,10 @@ def _plan_head(
         return _HeadPlan("fixed", tuned_depth or model.depth_default, settings.spec_draft_p_min)
     if mode == "auto":
         deepest_that_paid = profile.gated_depth if profile else 0
-        return _HeadPlan("live", max(model.depth_max, tuned_depth, deepest_that_paid), p_min=0.0)
+        return _HeadPlan(
+            "live",
+            depth=max(model.depth_max, tuned_depth, deepest_that_paid),
+            p_min=0.0,
+            reads_confidences=profile.reads_confidences if profile else False,
+        )
     return _HeadPlan("guarded", tuned_depth, profile.p_min if profile else 0.0)

@@ -1,1 +1,1 @@
-"""Timing in turns, its statistics, and choosing the best settings."""
+"""The tuner, the doctor, and the interleaved timing that they share with the benchmarks."""

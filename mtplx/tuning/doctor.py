@@ -13,9 +13,10 @@ from mtplx.models.heads.mtp import norm_encoding
 from mtplx.models.loader import load_head
 from mtplx.stats import Logprob, Stats
 from mtplx.tuning import statistics
+from mtplx.tuning.kernels import MATMUL
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.prompts import TUNING_PROMPTS
-from mtplx.tuning.race import PLAIN
+from mtplx.tuning.race import MAX_DOUBT_ABOUT_DRAFTING, PLAIN
 from mtplx.tuning.timing import InterleavedBenchmark, fixed
 from mtplx.types import MTP, Options, Sampling, Speculation
 
@@ -30,61 +31,90 @@ class Check(NamedTuple):
 
 
 def examine(model: Model) -> list[Check]:
-    backend, files, setup = model.platform, model.files, model.setup
+    files, setup = model.files, model.setup
     system = f"{platform.system()} {platform.release()}, Python {platform.python_version()}"
     packages = ", ".join(f"{name} {version(name)}" for name in ("mtplx", "mlx", "mlx-lm"))
-    fast = backend.name != "mlx" or backend.device.is_asynchronous
-    slow = "stock MLX on a CPU, where no draft can pay. Install a C++ compiler; unset MTPLX_KERNELS"
-    tuned = model.profile and f"depth {model.profile.depth}, tuned on {model.profile.tuned_at}"
     checks = [
         Check("machine", True, f"{model.load_config.machine}; {system}"),
-        Check("backend", True, f"{backend.name}; {packages}"),
-        Check("kernels", fast, backend.description if fast else slow),
+        Check("backend", True, f"{model.platform.name}; {packages}"),
+        _check_platform(model),
         Check("model", True, f"{model.name}; {files.checkpoint.model_type}, {setup.quantization}"),
     ]
     if not files.head_kind:
         return [*checks, Check("head", False, files.no_head())]
     checks.append(Check("head", True, f"{files.head_kind}, revision {setup.head}"))
-    checks.append(Check("profile", True, tuned or model.advice() or "none stored"))
-    return checks + _trial(model)
+    checks.append(Check("profile", True, _describe_profile(model)))
+    return checks + _check_drafting(model)
+
+
+def _check_platform(model: Model) -> Check:
+    if model.platform.name == "mlx" and not model.platform.device.is_asynchronous:
+        advice = "Install a C++ compiler; unset MTPLX_KERNELS"
+        return Check("kernels", False, f"stock MLX on a CPU, where no draft can pay. {advice}")
+    return Check("kernels", True, model.platform.description)
+
+
+def _describe_profile(model: Model) -> str:
+    """A tuning that was not conclusive leaves no trace, so this cannot know that none was run."""
+    if model.profile:
+        return f"depth {model.profile.depth}, tuned on {model.profile.tuned_at}"
+    changed = model.load_config.config.stale_because(model.setup)
+    state = f"stale ({', '.join(changed)} changed)" if changed else "none stored"
+    return f"{state}, so the defaults apply. Tuning stores a profile only when it is conclusive"
 
 
 def examine_kernels(model: Model) -> list[Check]:
-    """Put every kernel through the gate, and compare logits across depths bit for bit."""
-    backend, checks = model.platform, []
-    depths = range(model.files.depth_max + 1) if model.files.head_kind else [0]
-    prompt = model.encode(TUNING_PROMPTS[0].content)
-
-    def replies(temperature: float) -> list[list[Logprob]]:
-        sampling = Sampling(temperature=temperature, top_k=20, top_p=0.95, seed=0)
-        options = Options(sampling=sampling, max_tokens=REPLY_TOKENS // 2, logprobs=5)
-        return [
-            model.generate_afresh(prompt, replace(options, speculation=fixed(model, d))).logprobs
-            for d in depths
-        ]
-
-    if (kernels := backend.kernels).names:
-        validator = kernels.validator
-        disabled, matmul_rows = validator.disabled, kernels.matmul_rows
+    """Run every kernel's self-check, and compare log probabilities across depths bit for bit."""
+    kernels = model.platform.kernels
+    depths = range(model.files.depth_max + 1) if model.files.head_kind else range(1)
+    if kernels.names:
+        selected = kernels.validator.disabled, kernels.matmul_rows
         kernels.select((), ROW_COUNTS)
-        replies(0.7)
-        kernels.select(disabled, matmul_rows)
-        for name in kernels.names:
-            is_on = bool(matmul_rows) if name == "matmul" else name not in disabled
-            detail = "not used by this model"
-            if cases := validator.passed[name]:
-                detail = f"matches its reference in {cases} cases; {'on' if is_on else 'off'}"
-            failure = validator.failures.get(name)
-            checks.append(Check(f"kernel {name}", not failure, failure or detail))
-    plain, *drafted = replies(0.0)
-    same = all(reply == plain for reply in drafted)
-    detail = (
-        f"log probabilities at depths 0 to {max(depths)} are {'' if same else 'not '}bit-identical"
-    )
-    return [*checks, Check("bit_identical", same or not backend.is_batch_invariant, detail)]
+        try:
+            _logprobs_by_depth(model, depths, temperature=0.7)
+        finally:
+            kernels.select(*selected)
+    checks = [_check_kernel(model, name) for name in kernels.names]
+    plain, *drafted = _logprobs_by_depth(model, depths, temperature=0.0)
+    are_same = all(reply == plain for reply in drafted)
+    verdict = "bit-identical" if are_same else "not bit-identical"
+    detail = f"log probabilities at depths 0 to {depths[-1]} are {verdict}"
+    is_ok = are_same or not model.platform.is_batch_invariant
+    return [*checks, Check("bit_identical", is_ok, detail)]
 
 
-def _trial(model: Model) -> list[Check]:
+def _logprobs_by_depth(model: Model, depths: range, temperature: float) -> list[list[Logprob]]:
+    prompt = model.encode(TUNING_PROMPTS[0].content)
+    sampling = Sampling(temperature=temperature, top_k=20, top_p=0.95, seed=0)
+    options = Options(sampling=sampling, max_tokens=REPLY_TOKENS // 2, logprobs=5)
+    return [
+        model.generate_afresh(prompt, replace(options, speculation=fixed(model, depth))).logprobs
+        for depth in depths
+    ]
+
+
+def _check_kernel(model: Model, name: str) -> Check:
+    validator, title = model.platform.kernels.validator, f"kernel {name}"
+    if failure := validator.failures.get(name):
+        return Check(title, False, failure)
+    if not (cases := validator.passed[name]):
+        return Check(title, True, "not used by this model")
+    state = "off" if name in validator.disabled else "on"
+    if name == MATMUL:
+        state = _matmul_state(model)
+    return Check(title, True, f"matches its reference in {cases} cases; {state}")
+
+
+def _matmul_state(model: Model) -> str:
+    rows = sorted(model.platform.kernels.matmul_rows)
+    if not rows:
+        return "off"
+    if model.settings.spec_pin:
+        return "on, by --spec-pin"
+    return f"on for passes of {', '.join(map(str, rows))} rows, where tuning found it faster"
+
+
+def _check_drafting(model: Model) -> list[Check]:
     """A short greedy run with and without drafts."""
     chosen = model.options(generation_mode="mtp").speculation
     drafting = fixed(model, chosen.depth or 1, chosen.p_min)
@@ -96,47 +126,67 @@ def _trial(model: Model) -> list[Check]:
         for prompt in prompts
         for sample in benchmark.samples(prompt, lambda: [PLAIN, drafting])
     ]
-    total = benchmark.records[drafting].total
-    first = (total.acceptance_by_depth or [0.0])[0]
     gain = statistics.speedup(statistics.quiet_samples(samples, PLAIN), drafting, PLAIN)
-    accepts, pays = first >= MIN_ACCEPTANCE, gain.value >= MIN_SPEEDUP
-    acceptance = (
-        f"{first:.0%} of first drafts, {total.acceptance:.0%} of all, at depth {drafting.depth}"
-    )
-    speed = f"{gain.value:.2f}x plain decoding ({gain.low:.2f} to {gain.high:.2f})"
-    if not accepts:
-        acceptance += f". {_why_rejected(model, drafting, prompts)}"
-    if not pays:
-        why = _why_slow(model, drafting, prompts[0]) if accepts else "Too few drafts are accepted."
-        speed += f". {why}"
-    pairs = zip(benchmark.records[PLAIN].replies, benchmark.records[drafting].replies, strict=True)
-    differing = sum(plain != drafted for plain, drafted in pairs)
-    agreement = (
-        f"{PROMPTS - differing} of {PROMPTS} replies equal plain decoding's, token for token"
-    )
-    # Stock kernels round by the shape of a pass, so there a near tie may fall either way.
-    excused = differing and not model.platform.is_batch_invariant
-    if excused:
-        agreement += (
-            ". This backend's rounding depends on the rows in a pass, so near ties can flip"
-        )
+    plain, drafted = benchmark.records[PLAIN], benchmark.records[drafting]
+    acceptance = _check_acceptance(model, drafting, drafted.total, prompts)
+    tokens_per_forward = drafted.total.tokens_per_forward
     return [
-        Check("acceptance", accepts, acceptance),
-        Check(
-            "tokens_per_forward", total.tokens_per_forward > 1, f"{total.tokens_per_forward:.2f}"
-        ),
-        Check("speedup", pays, speed),
-        Check("agreement", not differing or bool(excused), agreement),
+        acceptance,
+        Check("tokens_per_forward", tokens_per_forward > 1, f"{tokens_per_forward:.2f}"),
+        _check_speedup(model, drafting, gain, acceptance.ok, prompts[0]),
+        _check_agreement(model, plain.replies, drafted.replies),
     ]
 
 
+def _check_acceptance(
+    model: Model, drafting: Speculation, total: Stats, prompts: list[list[int]]
+) -> Check:
+    first = (total.acceptance_by_depth or [0.0])[0]
+    detail = (
+        f"{first:.0%} of first drafts, {total.acceptance:.0%} of all, at depth {drafting.depth}"
+    )
+    if first >= MIN_ACCEPTANCE:
+        return Check("acceptance", True, detail)
+    return Check("acceptance", False, f"{detail}. {_why_rejected(model, drafting, prompts)}")
+
+
+def _check_speedup(
+    model: Model,
+    drafting: Speculation,
+    gain: statistics.Estimate,
+    drafts_are_accepted: bool,
+    prompt: list[int],
+) -> Check:
+    detail = f"{gain.value:.2f}x plain decoding ({gain.low:.2f} to {gain.high:.2f})"
+    if gain.value >= MIN_SPEEDUP:
+        return Check("speedup", True, detail)
+    if not drafts_are_accepted:
+        why = "Too few drafts are accepted."
+    elif gain.high >= MIN_SPEEDUP * MAX_DOUBT_ABOUT_DRAFTING:
+        why = "The timings are too noisy to tell whether drafts pay. Try again on a quiet machine."
+    else:
+        why = _why_slow(model, drafting, prompt)
+    return Check("speedup", False, f"{detail}. {why}")
+
+
+def _check_agreement(model: Model, plain: list[list[int]], drafted: list[list[int]]) -> Check:
+    equal = [one for one, other in zip(plain, drafted, strict=True) if one == other]
+    detail = f"{len(equal)} of {len(plain)} replies equal plain decoding's, token for token"
+    if len(equal) == len(plain) or model.platform.is_batch_invariant:
+        return Check("agreement", len(equal) == len(plain), detail)
+    excuse = "These kernels' rounding depends on the rows in a pass, so near ties can flip"
+    return Check("agreement", True, f"{detail}. {excuse}")
+
+
 def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]]) -> str:
+    """Where a head's norms can be stored in two ways, the other way is tried."""
     source, loaded = model.files.head, model.loaded
     if source and model.files.head_kind == MTP and any("pre_fc" in name for name in source.names):
         other = "delta" if norm_encoding(source, source.load())[0] == "absolute" else "absolute"
         reread = replace(source, declared={**source.declared, "mtplx_mtp_norm_encoding": other})
         head = load_head(model.files, reread, loaded.target, loaded.platform)
-        batcher = Batcher(Engine(replace(loaded, head=head), model.new_policy()))
+        engine = Engine(replace(loaded, head=head), model.new_policy(), clock=model.clock)
+        batcher = Batcher(engine)
         options = Options(speculation=replace(drafting, depth=1, p_min=0), max_tokens=REPLY_TOKENS)
         jobs = [model.new_job(prompt, options) for prompt in prompts[:2]]
         total = sum((batcher.generate(job).stats for job in jobs), Stats())
@@ -148,18 +198,16 @@ def _why_rejected(model: Model, drafting: Speculation, prompts: list[list[int]])
     if source and (source.bits or 8) <= 4:
         return "Likely cause: the head is 4-bit. Use an 8-bit or unquantized one."
     return (
-        "Likely cause: the head is untrained, was made for another trunk, or had its norms "
+        "Likely cause: the head is untrained, was made for another model, or had its norms "
         "shifted twice. Use the head that was published with this model."
     )
 
 
 def _why_slow(model: Model, drafting: Speculation, prompt: list[int]) -> str:
-    options = Options(speculation=replace(drafting, depth=0), ignore_eos=True)
-    table = measure_costs(model, prompt, options, seconds=3)
-    rows, step = table.by_rows[4] / table.by_rows[1], table.draft_step / table.by_rows[1]
-    cause = (
-        "Likely cause: slow multi-row passes"
-        if rows - 1 > 3 * step
-        else "Likely cause: slow drafts"
-    )
-    return f"{cause} (4 rows cost {rows:.1f} times one; a draft, {step:.2f}). Run `mtplx tune`."
+    table = measure_costs(model, prompt, Options(speculation=drafting), seconds=3)
+    four_rows, step = table.by_rows[4] / table.by_rows[1], table.draft_step / table.by_rows[1]
+    cause = "slow multi-row passes" if four_rows - 1 > 3 * step else "slow drafts"
+    why = f"Likely cause: {cause} (4 rows cost {four_rows:.1f} times one; a draft, {step:.2f})."
+    if model.profile and not model.profile.depth:
+        return f"{why} Tuning also found plain decoding fastest here."
+    return f"{why} The default mode, auto, stops drafting while drafts do not pay."

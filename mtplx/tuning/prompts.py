@@ -21,7 +21,7 @@ class Prompt(NamedTuple):
 
 
 def interleave(**by_kind: list[str]) -> list[Prompt]:
-    """One of each kind in turn, so that a run that is cut short is still an even mix."""
+    """The kinds alternate, so that a run that is cut short still has an even mix."""
     columns = [[Prompt(kind, text) for text in texts] for kind, texts in by_kind.items()]
     return [prompt for row in zip_longest(*columns) for prompt in row if prompt]
 

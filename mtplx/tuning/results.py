@@ -30,3 +30,30 @@ def setting_row(
         "tokens_per_forward": total.tokens_per_forward,
         "mean_draft_length": total.mean_draft_length,
     }
+
+
+def table_row(row: Row, plain_tok_s: float) -> Row:
+    """A row as the tuner shows and stores it. Its speed is plain decoding's times its paired
+    speedup, so that rows which were timed at different moments can be compared."""
+    speedup = statistics.Estimate(row["speedup"], row["speedup_low"], row["speedup_high"])
+    scaled = row | interval("tok_s", speedup.times(plain_tok_s))
+    return {key: _rounded(value) for key, value in scaled.items()}
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def gain(report: Row) -> Row:
+    """The speedups of the tuned depth and of `auto` over the faster plain decoding: ours or
+    mlx-lm's. `report` is a tuning's report or a stored profile."""
+    mlx_lm_speedup = (report.get("mlx_lm") or {}).get("speedup", 0.0)
+    baseline = max(1.0, mlx_lm_speedup)
+    auto_speedup = (report.get("auto") or {}).get("speedup")
+    return {
+        "over": "mlx-lm" if mlx_lm_speedup > 1 else "mtplx",
+        "speedup": report["speedup"] / baseline,
+        "auto_speedup": auto_speedup / baseline if auto_speedup else None,
+    }

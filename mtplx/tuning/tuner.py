@@ -1,226 +1,288 @@
-"""Measure costs and acceptance, predict the best settings, and confirm them in a race."""
+"""Measure costs and acceptance rates, predict the best settings, and confirm them by timing."""
 
+import contextlib
 import datetime
 import itertools
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mtplx.engine.drafting.cost_model import CostTable
+from mtplx.kernels.metal.matmul import ROW_COUNTS
 from mtplx.model import Model
-from mtplx.models.heads.mtp import MtpHead
 from mtplx.settings.profiles import Profile
 from mtplx.tuning import statistics
-from mtplx.tuning.kernels import compare_kernels
-from mtplx.tuning.predict import ROWS, measure_costs, predicted_speed, shares_of
+from mtplx.tuning.candidates import Candidates, choose_candidates
+from mtplx.tuning.kernels import MATMUL, KernelChoice, compare_kernels
+from mtplx.tuning.mlx_lm_baseline import MLX_LM, OURS, compare_with_mlx_lm
+from mtplx.tuning.predict import measure_costs_by_context
 from mtplx.tuning.prompts import Prompt
 from mtplx.tuning.race import PLAIN, Race
-from mtplx.tuning.results import Row, interval, setting_row
-from mtplx.tuning.timing import InterleavedBenchmark, PairedSample, fixed
+from mtplx.tuning.results import Row, interval, setting_row, table_row
+from mtplx.tuning.timing import Deadline, InterleavedBenchmark, PairedSample, fixed
 from mtplx.types import MtplxError, Options, Speculation
 
 REPLY_TOKENS = 128
-STATIC_DEPTH = 3  # what other engines use untuned
-GATES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-DEEP, DEEP_GATE = 16, 0.5  # the longest gated draft, and the loosest gate that it is tried with
-GATE_MARGIN = 1.02  # the predicted gain that is worth a gate's syncs
-ROUNDS_TO_COMPARE = 400  # with fewer, one way of sampling drafts looks better only by luck
-LONG_CONTEXT = 2048
-DRAFT_VOCABULARY = 49152
-KERNEL_SHARE = 0.25  # of the budget, and on top of it
-COST_SHARE, SURVEY_SHARE = 0.15, 0.35  # of the budget, by the end of each stage
+STATIC_DEPTH = 3  # what other engines use without tuning
+MIN_REPLIES = 6  # before the race may drop a setting
+FEW_SAMPLES = 20
+MLX_LM_REPLIES, MLX_LM_TOKENS = 6, 32
 
-Progress = Callable[[str, float], None]  # the stage, and the share of the budget that is spent
+# Each stage's share of the budget. The kernels' share comes on top, since only Metal has any.
+COSTS_SHARE, ACCEPTANCE_SHARE, RACE_SHARE, AUTO_SHARE = 0.12, 0.15, 0.55, 0.18
+KERNELS_SHARE = 0.25
+
+Progress = Callable[[str, float], None]  # the stage, and the share of its time that is spent
 
 
 @dataclass(frozen=True)
 class Tuning:
-    profile: Profile
-    report: dict[str, Any]
+    profile: Profile | None  # None if the timings were too noisy to decide
+    report: Row
+
+
+@dataclass(frozen=True)
+class _RaceResult:
+    race: Race
+    rows: dict[Speculation, Row]
+    winner: Speculation
+    static: Speculation  # the untuned setting that the winner is compared with
 
 
 class Tuner:
     def __init__(
         self, model: Model, prompts: Sequence[Prompt], budget: float, progress: Progress
     ) -> None:
+        """`budget` is in seconds of the model's clock."""
         self._model, self._budget, self._progress = model, budget, progress
         options = model.options(max_tokens=model.settings.max_tokens or REPLY_TOKENS)
-        self._options = Options(sampling=options.sampling, max_tokens=options.max_tokens)
+        sampling = replace(options.sampling, seed=options.sampling.seed or 0)
+        self._options = Options(sampling=sampling, max_tokens=options.max_tokens)
         self._prompts = [model.encode(prompt.content) for prompt in prompts]
-        self._started = time.monotonic()
-        self._stage = ""
-
-    def _spent(self) -> float:
-        share = (time.monotonic() - self._started) / self._budget
-        self._progress(self._stage, min(1.0, share))
-        return share
+        self._warnings: list[str] = []
 
     def tune(self, depths: Sequence[int]) -> Tuning:
-        load = os.getloadavg()[0]
-        kernels = self._race_kernels(max(depths))
-        tables = self._measure_costs()
-        by_depth, deep = self._predict(sorted(set(depths) - {0}), tables)
-        static = fixed(self._model, min(STATIC_DEPTH, max(depths)))
-        trimmed = self._trimmed(by_depth)
-        race = Race([PLAIN, *by_depth, *trimmed], pinned=[static, *filter(None, [deep])])
-        self._stage = "Timing in turns"
-        benchmark = InterleavedBenchmark(self._model, self._options)
-        benchmark.warm(race.field(), self._prompts[0])
-        # The race always gets its share, so that a slow start cannot leave it with nothing.
-        finish = max(1.0, self._spent() + 1 - SURVEY_SHARE - COST_SHARE)
-        race.run(
-            self._replies(benchmark, race.field),
-            min(6, len(self._prompts)),
-            lambda: self._spent() > finish,
+        """The model's profile and kernels are the same afterwards as before."""
+        model, depths = self._model, sorted(set(depths) - {0})
+        self._warn_of_load()
+        static = fixed(model, min(STATIC_DEPTH, depths[-1]))
+        kernels = self._compare_kernels(static)
+        profile = Profile(
+            setup=model.setup,
+            depth=0,
+            slower_kernels=tuple(sorted(kernels.disabled)),
+            matmul_rows=tuple(sorted(kernels.matmul_rows)),
+            tuned_at=datetime.date.today().isoformat(),
         )
-        if not race.samples:
+        with self._using(profile):
+            tables = self._measure_costs(static)
+            is_out_of_time = self._start_stage("Measuring acceptance", ACCEPTANCE_SHARE)
+            candidates = choose_candidates(
+                model, self._prompts, self._options, depths, tables, is_out_of_time
+            )
+            result = self._race(candidates, static)
+        profile = _with_result(profile, result, candidates, tables)
+
+        is_conclusive, plain_tok_s = result.race.is_conclusive(), result.rows[PLAIN]["tok_s"]
+        # If nothing is stored, users go on with the profile that they had.
+        with self._using(profile if is_conclusive else model.profile):
+            auto = self._time_auto(len(result.race.samples), is_conclusive, plain_tok_s)
+            mlx_lm = self._time_mlx_lm(plain_tok_s)
+        profile = profile.model_copy(
+            update={"reads_confidences": auto["reads_confidences"], "auto": auto, "mlx_lm": mlx_lm}
+        )
+        report = {
+            **profile.to_dict(),
+            **_details(result, candidates, kernels, tables),
+            "mlx_lm": mlx_lm,
+            "conclusive": is_conclusive,
+            "warnings": self._warnings,
+        }
+        return Tuning(profile if is_conclusive else None, report)
+
+    @contextlib.contextmanager
+    def _using(self, profile: Profile | None) -> Iterator[None]:
+        """Make the model run as it would with this profile stored."""
+        model, kernels = self._model, self._model.platform.kernels
+        previous, selected = model.profile, (kernels.validator.disabled, kernels.matmul_rows)
+        model.profile = profile
+        if profile:
+            matmul_rows = ROW_COUNTS if model.settings.spec_pin else profile.matmul_rows
+            kernels.select(profile.slower_kernels, matmul_rows)
+        try:
+            yield
+        finally:
+            model.profile = previous
+            kernels.select(*selected)
+
+    def _start_stage(self, stage: str, share: float) -> Callable[[], bool]:
+        """Returns a function that shows progress, and says whether the stage's time is up."""
+        deadline = Deadline(self._model.clock, self._budget * share)
+        self._progress(stage, 0.0)
+
+        def is_out_of_time() -> bool:
+            spent = deadline.share_spent()
+            self._progress(stage, spent)
+            return spent >= 1
+
+        return is_out_of_time
+
+    def _compare_kernels(self, static: Speculation) -> KernelChoice:
+        if self._model.platform.kernels.names:
+            self._progress("Comparing kernels with stock MLX", 0.0)
+        options = replace(self._options, speculation=static)
+        return compare_kernels(self._model, self._prompts[0], options, self._budget * KERNELS_SHARE)
+
+    def _measure_costs(self, static: Speculation) -> list[CostTable]:
+        self._progress("Measuring costs", 0.0)
+        options, seconds = replace(self._options, speculation=static), self._budget * COSTS_SHARE
+        return measure_costs_by_context(self._model, self._prompts[0], options, seconds)
+
+    def _replies(
+        self, benchmark: InterleavedBenchmark, settings: Callable[[], list[Speculation]]
+    ) -> Iterator[Iterator[PairedSample]]:
+        return (benchmark.samples(prompt, settings) for prompt in itertools.cycle(self._prompts))
+
+    def _race(self, candidates: Candidates, static: Speculation) -> _RaceResult:
+        simplest_first = sorted(
+            [PLAIN, *candidates.by_depth, *candidates.variants], key=lambda each: each.depth
+        )
+        references = [static, candidates.long_draft] if candidates.long_draft else [static]
+        race = Race(simplest_first, references, must_beat=candidates.variants)
+        benchmark, stage = InterleavedBenchmark(self._model, self._options), "Timing each depth"
+        self._progress(stage, 0.0)
+        benchmark.warm(race.running(), self._prompts[0])
+        race.run(
+            self._replies(benchmark, race.running),
+            min(MIN_REPLIES, len(self._prompts)),
+            self._start_stage(stage, RACE_SHARE),
+        )
+        samples = race.quiet_samples
+        plain = statistics.speed(samples, PLAIN)
+        if not plain.value:
             raise MtplxError(
                 "The replies were too short to time. Give --prompts with longer answers."
             )
-        samples, best = race.counted, race.winner()
-        rows = {s: setting_row(samples, s, benchmark.records[s].total) for s in benchmark.records}
-        for row in rows.values():  # settings that left early ran at other times, so scale them
-            row |= {
-                f"tok_s{end}": rows[PLAIN]["tok_s"] * row[f"speedup{end}"]
-                for end in ("", "_low", "_high")
-            }
-        # The table has one row for each depth, and the winner's is among them.
-        by_depth = [best if setting.depth == best.depth else setting for setting in by_depth]
-        deep_pays = deep is not None and statistics.speedup(samples, deep, best).value > 1
-        profile = Profile(
-            setup=self._model.setup,
-            depth=best.depth,
-            p_min=best.p_min,
-            sampling=best.sampling,
-            gated_depth=deep.depth if deep and deep_pays else 0,
-            draft_vocab=best.draft_vocab,
-            slower_kernels=tuple(sorted(self._model.platform.kernels.validator.disabled)),
-            matmul_rows=tuple(sorted(self._model.platform.kernels.matmul_rows)),
-            speedup=round(rows[best]["speedup"], 3),
-            cost_shares=shares_of(tables[0]),
-            tuned_at=datetime.date.today().isoformat(),
-            candidates=[_brief(rows[setting]) for setting in (PLAIN, *by_depth)],
-        )
-        report = {
-            **rows[best],
-            "candidates": [rows[setting] for setting in (PLAIN, *by_depth)],
-            "static": rows[static],
-            "over_static": interval("speedup", statistics.speedup(samples, best, static)),
-            "gated": deep and rows[deep],
-            "gated_depth": profile.gated_depth,
-            "kernel_speedups": kernels,
-            "costs": [
-                {"context": t.context, "by_rows": t.by_rows, "step": t.draft_step} for t in tables
-            ],
-            "warnings": list(_warnings(race, load)),
+        self._warn_of_noise(race, benchmark)
+        rows = {
+            setting: table_row(setting_row(samples, setting, record.total), plain.value)
+            for setting, record in benchmark.records.items()
         }
-        return Tuning(profile, report)
+        return _RaceResult(race, rows, race.winner(), static)
 
-    def _replies(
-        self, benchmark: InterleavedBenchmark, field: Callable[[], list[Speculation]]
-    ) -> Iterator[Iterator[PairedSample]]:
-        return (benchmark.samples(prompt, field) for prompt in itertools.cycle(self._prompts))
-
-    def _race_kernels(self, depth: int) -> dict[str, float]:
-        model, self._stage = self._model, "Racing the kernels"
-        if model.platform.kernels.names:
-            self._spent()
-        options = replace(
-            self._options,
-            speculation=fixed(model, min(STATIC_DEPTH, depth)),
-            max_tokens=None,
-            ignore_eos=True,
-        )
-        speedups = compare_kernels(
-            model,
-            self._prompts[0],
-            options,
-            self._budget * KERNEL_SHARE,
-        )
-        self._started = time.monotonic()  # the other stages keep their whole budget
-        return speedups
-
-    def _trimmed(self, by_depth: list[Speculation]) -> list[Speculation]:
-        """A trimmed draft vocabulary can hurt other languages, so it has to win its own race."""
-        loaded = self._model.loaded
-        trims = isinstance(loaded.head, MtpHead) and loaded.head.vocabulary is None
-        if not trims or loaded.vocabulary_size < 3 * DRAFT_VOCABULARY:
-            return []
-        return [replace(setting, draft_vocab=DRAFT_VOCABULARY) for setting in by_depth[-2:]]
-
-    def _measure_costs(self) -> list[CostTable]:
-        """At a prompt's own length and, as far as time allows, at a longer one."""
-        self._stage = "Measuring costs"
-        self._spent()
-        model, prompt, seconds = self._model, self._prompts[0], self._budget * COST_SHARE / 3
-        # The head follows the sequence, though its own rounds never draft.
-        listening = replace(fixed(model, 1), depth=0)
-        options = replace(self._options, speculation=listening, max_tokens=None, ignore_eos=True)
-        tables = [measure_costs(model, prompt, options, seconds)]
-        affordable = int(seconds / (tables[0].by_rows[ROWS[-1]] / ROWS[-1]))
-        length = min(LONG_CONTEXT, affordable, model.context_window - 64)
-        if length > 4 * len(prompt):
-            padded = (prompt * (length // len(prompt) + 1))[-length:]
-            tables.append(measure_costs(model, padded, options, seconds))
-        return tables
-
-    def _predict(
-        self, depths: list[int], tables: list[CostTable]
-    ) -> tuple[list[Speculation], Speculation | None]:
-        """The most promising gate and draft sampling for each depth, and for a long draft."""
-        self._stage = "Measuring acceptance"
-        model = self._model
-        # `probabilistic` changes the text that a seed gives, so only the user may choose it.
-        samplings = ["coupled", "greedy"] if self._options.sampling.temperature else ["coupled"]
-        if model.settings.spec_draft_sampling:
-            samplings = [model.settings.spec_draft_sampling]
-        surveys = [fixed(model, depths[-1], 0.0, sampling) for sampling in samplings]
-        long = fixed(model, DEEP, DEEP_GATE, samplings[0])
+    def _time_auto(self, num_samples: int, may_change: bool, plain_tok_s: float) -> Row:
+        """Time `auto` on the text that the depths were timed on. If the profile `may_change`, a GPU
+        also tries it with waits for the head's confidences."""
+        model, stage = self._model, "Timing auto"
+        auto = model.options(generation_mode="auto").speculation
+        reading = replace(auto, reads_confidences=True)
+        settings = [PLAIN, auto]
+        if may_change and model.platform.device.is_asynchronous and auto.steering == "live":
+            settings.append(reading)
         benchmark = InterleavedBenchmark(model, self._options)
-        for prompt in self._prompts:
-            for _ in benchmark.samples(prompt, lambda: [*surveys, long]):
-                if self._spent() > SURVEY_SHARE:
-                    break
-            if self._spent() > SURVEY_SHARE:
+        self._progress(stage, 0.0)
+        benchmark.warm(settings, self._prompts[0])
+        is_out_of_time = self._start_stage(stage, AUTO_SHARE)
+        timed: list[PairedSample] = []
+        for sample in itertools.chain.from_iterable(self._replies(benchmark, lambda: settings)):
+            timed.append(sample)
+            if len(timed) >= num_samples:
                 break
+            if is_out_of_time() and len(timed) >= statistics.MIN_SAMPLES:
+                break
+        samples = statistics.quiet_samples(timed, PLAIN)
+        chosen = reading if statistics.is_clearly_faster(samples, reading, auto) else auto
+        row = setting_row(samples, chosen, benchmark.records[chosen].total)
+        return table_row(row, plain_tok_s) | {"reads_confidences": chosen.reads_confidences}
 
-        def speed(survey: Speculation, depth: int, p_min: float) -> float:
-            return predicted_speed(benchmark.records[survey].rounds, tables, depth, p_min)
+    def _time_mlx_lm(self, plain_tok_s: float) -> Row | None:
+        """Only on a GPU, since on a CPU mlx-lm takes minutes for a reply. In a cluster it would
+        load the whole model on this rank."""
+        model = self._model
+        if not model.platform.device.is_asynchronous or model.load_config.communicator:
+            return None
+        self._progress("Timing mlx-lm", 0.0)
+        prompts = list(itertools.islice(itertools.cycle(self._prompts), MLX_LM_REPLIES))
+        max_tokens = min(MLX_LM_TOKENS, self._options.max_tokens or MLX_LM_TOKENS)
+        options = replace(self._options, max_tokens=max_tokens)
+        try:
+            samples, is_interleaved = compare_with_mlx_lm(model, prompts, options)
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            self._warnings.append(f"The comparison with mlx-lm failed, and is left out: {error}")
+            return None
+        speedup = statistics.speedup(samples, MLX_LM, OURS)
+        if not speedup.value:
+            self._warnings.append("The replies were too short for a comparison with mlx-lm.")
+            return None
+        row = table_row(interval("speedup", speedup), plain_tok_s)
+        return row | {"interleaved": is_interleaved}
 
-        if len(benchmark.records[surveys[0]].rounds) < ROUNDS_TO_COMPARE:
-            surveys = surveys[:1]
-        by_depth = []
-        for depth in depths:
-            speeds = {
-                fixed(model, depth, gate, survey.sampling): speed(survey, depth, gate)
-                / (GATE_MARGIN if gate else 1)
-                / (GATE_MARGIN if survey != surveys[0] else 1)
-                for survey in surveys
-                for gate in GATES
-            }
-            by_depth.append(max(speeds, key=speeds.__getitem__))
-        long_speeds = {
-            replace(long, depth=depth, p_min=gate): speed(long, depth, gate)
-            for depth in (6, 8, 12, DEEP)
-            for gate in GATES
-            if depth > depths[-1] and gate >= DEEP_GATE
+    def _warn_of_load(self) -> None:
+        load = os.getloadavg()[0]
+        if load > 0.75 * (os.cpu_count() or 1):
+            self._warnings.append(
+                f"The machine was already busy (load {load:.1f}). Tuning is surest on a quiet one."
+            )
+
+    def _warn_of_noise(self, race: Race, benchmark: InterleavedBenchmark) -> None:
+        warn, counted = self._warnings.append, len(race.quiet_samples)
+        if (set_aside := 1 - counted / len(race.samples)) > 0.25:
+            warn(f"Other work slowed {set_aside:.0%} of the samples, which were set aside.")
+        if (drift := statistics.drift(race.samples, PLAIN)) > 0.1:
+            warn(f"Plain decoding slowed by {drift:.0%} in the run: the machine may be throttling.")
+        if benchmark.ran_in_groups:
+            warn("The memory budget has no room for all settings at once, so they ran in groups.")
+        if counted < FEW_SAMPLES:
+            warn(f"The result rests on few samples ({counted}). A larger --budget gives more.")
+
+
+def _rows_by_depth(result: _RaceResult, candidates: Candidates) -> list[Row]:
+    """One row for each depth from 0. The winner's is among them."""
+    winner = result.winner
+    shown = [winner if each.depth == winner.depth else each for each in candidates.by_depth]
+    return [result.rows[setting] for setting in (PLAIN, *shown)]
+
+
+def _with_result(
+    profile: Profile, result: _RaceResult, candidates: Candidates, tables: list[CostTable]
+) -> Profile:
+    winner, long_draft = result.winner, candidates.long_draft
+    speedup, gated_depth = result.rows[winner]["speedup"], 0
+    if long_draft and result.rows[long_draft]["speedup"] > speedup:
+        gated_depth = long_draft.depth
+    return profile.model_copy(
+        update={
+            "depth": winner.depth,
+            "p_min": winner.p_min,
+            "sampling": winner.sampling,
+            "draft_vocab": winner.draft_vocab,
+            "gated_depth": gated_depth,
+            "speedup": speedup,
+            "cost_tables": [table.to_stored() for table in tables],
+            "cost_shares": tables[0].to_shares(),
+            "candidates": _rows_by_depth(result, candidates),
         }
-        return by_depth, max(long_speeds, key=long_speeds.__getitem__, default=None)
+    )
 
 
-def _brief(row: Row) -> Row:
-    kept = ("depth", "p_min", "sampling", "tok_s", "speedup", "acceptance", "tokens_per_forward")
-    return {key: round(row[key], 3) if isinstance(row[key], float) else row[key] for key in kept}
-
-
-def _warnings(race: Race, load: float) -> Iterator[str]:
-    if load > 0.75 * (os.cpu_count() or 1):
-        yield f"The machine was already busy (load {load:.1f}). Tuning is surest on a quiet one."
-    if (set_aside := 1 - len(race.counted) / len(race.samples)) > 0.25:
-        yield f"Other work slowed {set_aside:.0%} of the turns, which were set aside."
-    if (drift := statistics.drift(race.samples, PLAIN)) > 0.1:
-        yield f"Plain decoding slowed by {drift:.0%} during the run: the machine may be throttling."
-    if len(race.counted) < 20:
-        yield f"Only {len(race.counted)} turns were timed. A larger --budget gives a surer answer."
+def _details(
+    result: _RaceResult, candidates: Candidates, kernels: KernelChoice, tables: list[CostTable]
+) -> Row:
+    """What a report has beyond the profile."""
+    rows, winner, static = result.rows, result.winner, result.static
+    over_static = statistics.speedup(result.race.quiet_samples, winner, static)
+    kernel_speedups = dict(kernels.speedups)
+    if kernels.matmul_speedups:
+        kernel_speedups[MATMUL] = kernels.matmul_speedups[1 + static.depth]
+    return {
+        **rows[winner],
+        "static": rows[static],
+        "over_static": interval("speedup", over_static),
+        "gated": candidates.long_draft and rows[candidates.long_draft],
+        "kernel_speedups": kernel_speedups,
+        "matmul_speedups": kernels.matmul_speedups,
+        "costs": [
+            {"context": table.context, "by_rows": table.by_rows, "step": table.draft_step}
+            for table in tables
+        ],
+    }

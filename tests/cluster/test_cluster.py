@@ -20,7 +20,7 @@ from mtplx.kernels.platform import stock_platform
 from mtplx.models import loader
 from mtplx.models.files.checkpoint import Checkpoint
 from mtplx.models.inspection import LazyDevice
-from tests.support import tiny
+from tests.support import simulated_time, tiny
 from tests.support.processes import cpu_environment
 from tests.support.scripted import eventually, server_process
 
@@ -52,9 +52,9 @@ def two_ranks(tmp_path, *arguments, timeout=120):
             follower.kill()
 
 
-def launch(*arguments):
+def launch(*arguments, program=(sys.executable, "-m", "mtplx")):
     launcher = [Path(sys.executable).with_name("mlx.launch"), "-n", 2, "-p", free_ports(2)[0]]
-    command = [*launcher, "--backend", "ring", "--", sys.executable, "-m", "mtplx", *arguments]
+    command = [*launcher, "--backend", "ring", "--", *program, *arguments]
     reading, writing = os.pipe()  # mlx.launch waits on its standard input
     with open(reading) as stdin, open(writing):
         done = subprocess.run(
@@ -121,7 +121,7 @@ def test_run_and_tune_under_mlx_launch(checkpoint, config, tmp_path):
     folder = tmp_path / "8-bit"
     convert(str(checkpoint("glm4_moe")), str(folder), quantize=True, q_bits=8, q_group_size=32)
     model = "--model", folder, "--head", checkpoint("glm4_moe"), "--max-tokens", 16
-    out, err = launch("tune", *model, "--budget", 1, "--depths", 2)
+    out, err = launch("tune", *model, "--budget", 1, "--depths", 2, program=simulated_time.MTPLX)
     assert "(optimal)" in out, err
     assert 'cluster = "ring; ' in config.read_text()
     out, err = launch("run", "Hello", *model, "--json", "--depth", 2)

@@ -5,6 +5,12 @@ import json
 import pytest
 
 from tests.support import tiny
+from tests.support.simulated_time import SimulatedTime
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch):
+    return SimulatedTime().install(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -23,3 +29,19 @@ def test_doctor_names_why_drafts_are_rejected(cli, tmp_path, declared, cause):
         True,
     )
     assert cause in checks["acceptance"]["detail"]
+
+
+def test_doctor_does_not_send_a_user_back_to_tune(cli, checkpoint, simulated):
+    def details():
+        report = json.loads(cli("doctor", "--model", checkpoint(), "--json", code=1).stdout)
+        return {check["name"]: check["detail"] for check in report["checks"]}
+
+    simulated.pass_cost = lambda rows, context: rows
+    cli("tune", "--model", checkpoint(), "--budget", 1, "--depths", 1)  # too short to decide
+    untuned = details()
+    assert "only when it is conclusive" in untuned["profile"]
+    assert "slow multi-row passes (4 rows cost 4.0 times one; a draft, 0.05)" in untuned["speedup"]
+    cli("tune", "--model", checkpoint(), "--budget", 20, "--depths", 1)
+    tuned = details()
+    assert tuned["profile"].startswith("depth 0") and "Tuning also found" in tuned["speedup"]
+    assert not [detail for detail in (*untuned.values(), *tuned.values()) if "mtplx tune" in detail]

@@ -1,7 +1,6 @@
 """The .metal sources against their references: on Metal where there is one, else emulated."""
 
 import itertools
-import math
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,8 +10,6 @@ from mtplx.kernels.metal import delta, head_input, launch, matmul, norms, sample
 from mtplx.kernels.registry import KernelRegistry
 from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.kernels.validator import difference
-from mtplx.tuning.doctor import examine_kernels
-from mtplx.tuning.kernels import compare_kernels
 from tests.support import metal_emulator
 from tests.support.delta import random_delta_case
 from tests.support.metal import load_metal, replace_kernels_with_references
@@ -276,32 +273,3 @@ def test_deferred_replay_survives_snapshots_and_chained_drafts(
     model, validator = load_metal(checkpoint("qwen3_5"), only=["delta"], head=small)
     stats = model.generate(first, depth=3, max_tokens=21).stats
     assert (stats.accepted, stats.drafted, validator.failures) == (15, 15, {})
-
-
-def test_the_race_keeps_the_winners_and_doctor_shows_them(
-    checkpoint, monkeypatch, references_as_kernels
-):
-    model, validator = load_metal(checkpoint("qwen3_5"))
-    validator.failures["compile"] = "did not compile"
-    costs, now = (
-        {"matmul": 1.01, "norms": 0.9, "head_input": 0.99, "delta": 0.8, "sample": 1.2},
-        [0.0],
-    )
-    kernels = model.platform.kernels
-
-    def clock():
-        on = [name for name in costs if validator.is_on(name)]
-        now[0] += math.prod(costs[name] for name in on if name != "matmul" or kernels.matmul_rows)
-        return now[0]
-
-    model.clock = clock
-    speedups = compare_kernels(model, PROMPT[:3], model.options(depth=1, max_tokens=70), 0)
-    assert speedups == pytest.approx({name: 1 / cost for name, cost in costs.items()})
-    assert (validator.disabled, kernels.matmul_rows) == ({"sample"}, set())
-    checks = {check.name: check for check in examine_kernels(model)}
-    assert (
-        checks["kernel sample"].detail[-3:],
-        checks["kernel delta"].detail[-2:],
-        checks["kernel compile"].ok,
-    ) == ("off", "on", False)
-    assert "bit-identical" in checks["bit_identical"].detail

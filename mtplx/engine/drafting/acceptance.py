@@ -74,6 +74,12 @@ class AcceptanceEstimator:
         shares = enumerate(self._level_shares)
         return [(share, self.chance(_middle_of(level))) for level, share in shares]
 
+    def above(self, p_min: float) -> tuple[float, float]:
+        """The share of the head's tokens whose confidence reaches `p_min`, and their chance."""
+        levels = self.levels()[min(round(p_min * LEVELS), LEVELS - 1) :]
+        total = sum(share for share, _ in levels)
+        return total, sum(share * chance for share, chance in levels) / total
+
     def observe(self, stats: RoundStats) -> None:
         if not stats.steps:
             return

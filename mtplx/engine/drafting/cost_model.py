@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from mtplx.settings.profiles import Profile, StoredCosts
+
 # Before tuning, as shares of a one-row pass: each further row, what each row past the knee costs
 # on top of that, and a draft step. Older profiles store their costs in this form too.
 DEFAULT_SHARES = (0.12, 0.10, 0.10)
@@ -37,6 +39,29 @@ class CostTable:
         counts = (1, KNEE, MAX_TABLE_ROWS)
         by_rows = {n: 1 + row * (n - 1) + past_knee * max(0, n - KNEE) for n in counts}
         return cls(0, by_rows, draft_step)
+
+    def to_shares(self) -> list[float]:
+        """The nearest that the three numbers of `from_shares` come to this table."""
+        passes, last = self.passes(), max(KNEE + 1, *self.by_rows)
+        row = (passes[KNEE] - passes[1]) / (KNEE - 1)
+        row_past_knee = (passes[last] - passes[KNEE]) / (last - KNEE)
+        costs = row, row_past_knee - row, self.draft_step
+        return [round(max(MIN_SHARE, float(cost / passes[1])), 4) for cost in costs]
+
+    @classmethod
+    def from_stored(cls, stored: StoredCosts) -> "CostTable":
+        by_rows = dict(zip(stored.rows, stored.pass_ms, strict=True))
+        return cls(stored.context, by_rows, stored.draft_step_ms)
+
+    def to_stored(self) -> StoredCosts:
+        """For a table in seconds."""
+        rows = tuple(sorted(self.by_rows))
+        return StoredCosts(
+            context=self.context,
+            rows=rows,
+            pass_ms=tuple(round(1000 * self.by_rows[count], 4) for count in rows),
+            draft_step_ms=round(1000 * self.draft_step, 4),
+        )
 
     def passes(self) -> Any:
         """The time of a pass of 0 to MAX_TABLE_ROWS rows. Between measurements it is linear, and
@@ -69,6 +94,14 @@ class CostModel:
         self._log_seconds: float | None = None  # of the unit of cost
         self._unread: list[tuple[int, int, int, float]] = []
         self._by_bucket: dict[int, list[float]] = {}
+
+    @classmethod
+    def from_profile(cls, profile: Profile | None) -> "CostModel":
+        if profile and profile.cost_tables:
+            return cls([CostTable.from_stored(stored) for stored in profile.cost_tables])
+        if profile and profile.cost_shares:
+            return cls([CostTable.from_shares(profile.cost_shares)])
+        return cls()
 
     def of(self, rows: float, steps: float = 0, context: int = 0) -> float:
         """The cost of a round with this many rows in its verify pass, after `steps` draft steps."""
