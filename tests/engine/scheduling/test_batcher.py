@@ -5,18 +5,19 @@ from dataclasses import replace
 import pytest
 
 from tests.support.conversations import OPTIONS, ask, words
-from tests.support.models import batcher_for, load, restart_prefix_cache, run_to_the_end
+from tests.support.models import batcher_for, load, load_stock, restart_prefix_cache, run_to_the_end
 
 
-def test_under_a_small_budget_requests_wait_or_pause_and_keep_their_text(llama):
+def test_under_a_small_budget_requests_wait_or_pause_and_keep_their_text(llama, monkeypatch):
+    monkeypatch.setattr("mtplx.engine.scheduling.scheduler.EXPECTED_GROWTH", 4)
     restart_prefix_cache(llama)
     jobs = [
-        (list(words(i).encode()), llama.options(**{**OPTIONS, "max_tokens": 900, "seed": i}))
+        (list(words(i).encode()), llama.options(**{**OPTIONS, "max_tokens": 30, "seed": i}))
         for i in range(3)
     ]
     small = replace(
         llama.budget,
-        total=llama.budget.weights + int(llama.budget.sequence(100 + 512) * 2.05 / 0.65),
+        total=llama.budget.weights + int(llama.budget.sequence(100 + 12) * 2 / 0.65),
     )
     running = [llama.new_job(*request) for request in jobs]
     batcher, seen = batcher_for(llama, running, engine=llama.engine, memory=small), set()
@@ -47,16 +48,20 @@ def test_replies_flow_while_a_long_prompt_is_read_and_a_cancel_keeps_its_progres
     assert ask(model, prompt) == 96
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
-def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family):
+@pytest.mark.parametrize(
+    ("family", "load"), [("llama", load), ("qwen3_5", load), ("qwen3_5", load_stock)]
+)
+def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family, load):
     model = load(checkpoint(family))
     request = list(words(0).encode()), model.options(**OPTIONS)
     job = model.new_job(*request)
     batcher = batcher_for(model, [job], engine=model.engine)
     while job.output.stats.generated_tokens < 4:
         batcher.step()
+    batcher.drain()
     model.engine.cache_prefix(job.sequence)
     model.engine.release(job.sequence)
-    assert batcher.step()[0].event.tokens, "one pass is enough"
+    (update,) = batcher.step() + batcher.drain()
+    assert update.event.tokens, "one pass is enough"
     run_to_the_end(batcher)
     assert job.output.result.tokens == model.generate_afresh(*request).tokens
