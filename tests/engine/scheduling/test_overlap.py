@@ -164,3 +164,25 @@ def test_the_next_turn_reuses_all_of_an_overlapped_reply(any_model, kind, mode, 
         turns.append(model.generate([*prompt, *reply.tokens, 10, 11], **options))
         assert turns[-1].stats.cached_tokens == len(prompt) + len(reply.tokens) - 1
     assert_same_reply(*turns)
+
+
+@pytest.mark.parametrize(
+    "overlaps",
+    [
+        False,
+        pytest.param(
+            True,
+            marks=pytest.mark.xfail(
+                strict=True,
+                reason="a stop string is found after the next round is launched, and that round is kept",
+            ),
+        ),
+    ],
+)
+def test_the_next_turn_reuses_a_reply_that_a_stop_string_ended(stock, overlaps):
+    model, prompt = stock(overlaps=overlaps), list(words(0, 11).encode())
+    options = {"depth": 0, "temperature": 1, "seed": 1, "logit_bias": LETTERS}
+    restart_prefix_cache(model)
+    reply = model.generate(prompt, stop="ab", max_tokens=40, **options)
+    following = model.generate([*prompt, *reply.tokens, 10, 11], max_tokens=1, **options)
+    assert following.stats.cached_tokens == len(prompt) + len(reply.tokens) - 1
