@@ -113,11 +113,6 @@ def test_a_protocol(client, llama):
     assert (refused.status_code, "text: Field required" in refused.text) == (400, True)
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="the server picks an error's form by path, not from PROTOCOLS",
-)
 def test_a_protocol_refuses_in_its_own_form(client):
     assert client.post("/generate", json={}).json() == {"problem": "text: Field required."}
 

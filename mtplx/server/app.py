@@ -44,7 +44,8 @@ def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None)
 
 def _error_response(path: str, failure: Failure) -> Response:
     """An error in the shape of the protocol that `path` belongs to."""
-    protocol = Messages if path.startswith("/v1/messages") else Completions
+    owners = [protocol for prefix, protocol in PROTOCOLS.items() if path.startswith(prefix)]
+    protocol = owners[0] if owners else Completions
     headers = {"Retry-After": "2"} if failure.status == 429 else None
     return _json(protocol.error(failure), failure.status, headers)
 
