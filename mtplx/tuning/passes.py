@@ -113,7 +113,6 @@ def warm_up_shapes(model: Model, prompt: list[int], options: Options) -> None:
 
     A verify pass has any number of rows up to its longest draft and one more. In a recurrent model
     its shape also includes the rows that it replays, and so does the first step of a draft.
-    Replays of more than MAX_COMPILED_ROWS are left out: they are rare, and would triple the time.
     """
     speculation = options.speculation
     max_rows = 1 + max(speculation.depth, speculation.lookup_depth)

@@ -56,3 +56,15 @@ def test_a_compiled_pass_returns_the_auxiliary_hidden_states(checkpoint, python_
 
     assert mx.allclose(states(compiled), states(plain), atol=1e-4)
     assert python_runs
+
+
+@pytest.mark.parametrize(("kept", "is_compiled"), [(9, True), (10, False)])
+def test_only_a_short_replay_is_traced(checkpoint, python_runs, kept, is_compiled):
+    model, _ = load_metal(checkpoint("qwen3_5"), only=KERNELS)
+    cache = model.loaded.target.new_cache()
+    cache.begin()
+    expected = target_pass(model, PROMPT[:12], cache).logits[kept]
+    cache.commit(kept)
+    logits = target_pass(model, [PROMPT[kept]], cache, kept).logits[0]
+    assert mx.allclose(logits, expected, atol=1e-4)
+    assert bool(python_runs) == is_compiled

@@ -123,13 +123,14 @@ class CompiledStack(SequentialStack):
     def __call__(
         self, x: mx.array, spans: Sequence[Span], aux_layers: Sequence[int], *side_inputs: mx.array
     ) -> list[mx.array]:
-        if len(spans) > 1 or spans[0].rows > MAX_COMPILED_ROWS or not self._kernels.compiles:
-            return super().__call__(x, spans, aux_layers, *side_inputs)
-        ((caches, rows, position),), dtype = spans, x.dtype
+        (caches, rows, position), dtype = spans[0], x.dtype
         replayed_rows, advances = 0, True
         if self._first_recurrent is not None:  # a sequence's recurrent caches all move together
             cache = caches[self._first_recurrent]
             replayed_rows, advances = cache.pending_rows, cache.advances(rows)
+        is_small = len(spans) == 1 and max(rows, replayed_rows) <= MAX_COMPILED_ROWS
+        if not (is_small and self._kernels.compiles):
+            return super().__call__(x, spans, aux_layers, *side_inputs)
         variant = _Variant(tuple(aux_layers), replayed_rows > 0, advances)
         shapes, offset = (rows, replayed_rows), mx.array(position)
         attended: list[mx.array] = []
