@@ -7,7 +7,7 @@ import pytest
 
 from mtplx.settings.schema import SETTINGS
 from tests.support import tiny
-from tests.support.models import load, load_stock
+from tests.support.models import load
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
 mx.set_default_device(mx.cpu)
@@ -47,12 +47,6 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(checkpoint):
     return load(checkpoint("llama"))
-
-
-@pytest.fixture(scope="session", params=["kernels", "mac"])
-def model(request, checkpoint, llama):
-    """The engine's tests run on our kernels, and on a hybrid Qwen in bfloat16 as a Mac would."""
-    return llama if request.param == "kernels" else load_stock(checkpoint("qwen3_5", "bfloat16"))
 
 
 @pytest.fixture(scope="session")

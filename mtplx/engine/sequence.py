@@ -29,6 +29,7 @@ class Sequence:
         self.num_computed = 0  # rows of the cache that are confirmed
         self.num_scheduled = 0  # those, and the rows of rounds that have not finished
         self.snapshot_positions: list[int] = []  # where prefill stops for the prefix cache
+        self._can_undo = False  # the newest round ran ahead, and the cache can still roll it back
 
     @property
     def is_decoding(self) -> bool:
@@ -55,15 +56,17 @@ class Sequence:
         """Let go of all that can be computed again from the tokens."""
         self.cache, self.snapshot_positions = _NO_CACHE, []
         self.num_computed = self.num_scheduled = 0
+        self._can_undo = False
         if self.status is not SequenceStatus.FINISHED:
             self.status = SequenceStatus.WAITING
 
     def schedule(self, rows: int, num_drafts: int) -> None:
         """Note that a round is about to add `rows` to the cache, of which the last are drafts."""
-        # A round that runs ahead is undone if the round before it ends the reply, so that the
-        # prefix cache gets the state at the reply's end.
-        runs_ahead = self.num_scheduled > self.num_computed
-        if num_drafts or (runs_ahead and self.cache.resumable):
+        rows_in_flight = self.num_scheduled - self.num_computed
+        if self._can_undo:
+            self.cache.commit(rows_in_flight)
+        self._can_undo = rows_in_flight > 0 and self.cache.resumable
+        if num_drafts or self._can_undo:
             self.cache.begin()
         self.num_scheduled += rows
 
@@ -75,16 +78,23 @@ class Sequence:
         """
         emitted = self._append(sampled)
         kept = rows - num_drafts + max(0, len(emitted) - 1)
-        if num_drafts:
-            self.cache.commit(kept)
         rows_ahead = self.num_scheduled - self.num_computed - rows
-        if rows_ahead:
-            rows_ahead = 0 if self.finish_reason else rows_ahead
-            if self.cache.resumable:
-                self.cache.commit(rows_ahead)
+        if num_drafts or (self._can_undo and not rows_ahead):
+            self.cache.commit(kept)
+            self._can_undo = False
         self.num_computed += kept
         self.num_scheduled = self.num_computed + rows_ahead
+        if self.finish_reason:
+            self.undo_round_ahead()
         return emitted
+
+    def undo_round_ahead(self) -> None:
+        """The reply has ended. If a round ran ahead of its last token, roll that round back, so
+        that the prefix cache gets the state at the reply's end."""
+        if self._can_undo:
+            self.cache.commit(0)
+            self.num_scheduled, self._can_undo = self.num_computed, False
+            self.status, self.finish_reason = SequenceStatus.FINISHED, self.finish_reason or "stop"
 
     def _append(self, sampled: list[int]) -> list[int]:
         emitted = []

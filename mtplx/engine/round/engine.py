@@ -90,8 +90,7 @@ class Engine:
         # The device is busy now, so it is free to learn from the last round and plan the next.
         if self.device.is_asynchronous:
             self._observe()
-            if not (has_prefill or previous):
-                self._next_plan = self._new_plan(sequences)
+            self._next_plan = {} if has_prefill else self._new_plan(sequences)
         return InFlight(launched, results, has_prefill, started)
 
     def finish(self, in_flight: InFlight) -> list[StepOutput]:
@@ -117,22 +116,16 @@ class Engine:
     def can_run_ahead(self, in_flight: InFlight) -> bool:
         """Whether the next round can be launched before this one is read. That needs both to be
         plain decoding, with nothing that looks at this round's tokens on the host."""
-        if in_flight.has_prefill:
-            return False
         for sequence, _, draft, _, sampled in in_flight.sequences:
-            speculation, processor = sequence.request.options.speculation, sequence.logits_processor
-            if speculation.depth or draft.sources or not isinstance(sampled, SampledTokens):
+            budget, processor = self._next_plan.get(sequence), sequence.logits_processor
+            if budget is None or budget.depth or draft.sources:
                 return False
-            if processor and processor.may_mask(1):
+            if not isinstance(sampled, SampledTokens) or (processor and processor.may_mask(1)):
                 return False
-            if speculation.lookup_depth and self._has_promising_lookup(sequence):
+            # A lookup lacks the token that is in flight, so it finds a repeat one token late.
+            if budget.lookup_depth and self.drafters.look_up(sequence, budget).sources:
                 return False
         return True
-
-    def _has_promising_lookup(self, sequence: Sequence) -> bool:
-        """Judged without the token that is in flight, so a repeat is found one token late."""
-        (budget,) = self._new_plan([sequence]).values()
-        return bool(self.drafters.look_up(sequence, budget).sources)
 
     def _plan(self, batch: ScheduledBatch) -> dict[Sequence, DraftBudget]:
         decoding = [sequence for sequence, _ in batch if sequence.is_decoding]

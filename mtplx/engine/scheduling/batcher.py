@@ -90,6 +90,8 @@ class Batcher:
         for sequence, job in self._jobs.items():
             try:
                 updates += [Update(job, piece) for piece in job.output.take_pieces()]
+                if job.output.result:  # a stop string only shows in the text
+                    sequence.undo_round_ahead()
             except Exception as error:
                 self._fail(sequence, error)
         failures, self._failures = self._failures, []

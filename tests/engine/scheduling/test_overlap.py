@@ -1,18 +1,22 @@
 """Rounds that overlap with the host, run for real on MLX's CPU stream, against blocking ones."""
 
 import functools
+import itertools
 import random
 
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes
 
+from mtplx.engine.drafting.cost_model import CostModel, CostTable
+from mtplx.engine.drafting.policy import DraftPolicy
+from mtplx.engine.round.engine import Engine
 from mtplx.kernels.device import Device
 from mtplx.kernels.platform import stock_platform
 from mtplx.types import Grammar
 from tests.support import tiny
 from tests.support.conversations import PROMPT, words
-from tests.support.models import load, restart_prefix_cache
+from tests.support.models import batcher_for, load, restart_prefix_cache
 from tests.support.replies import BFLOAT16_TOLERANCE, WIDE_MARGINS, assert_same_reply
 from tests.support.scenarios import Client, play
 
@@ -166,19 +170,7 @@ def test_the_next_turn_reuses_all_of_an_overlapped_reply(any_model, kind, mode, 
     assert_same_reply(*turns)
 
 
-@pytest.mark.parametrize(
-    "overlaps",
-    [
-        False,
-        pytest.param(
-            True,
-            marks=pytest.mark.xfail(
-                strict=True,
-                reason="a stop string is found after the next round is launched, and that round is kept",
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("overlaps", [False, True])
 def test_the_next_turn_reuses_a_reply_that_a_stop_string_ended(stock, overlaps):
     model, prompt = stock(overlaps=overlaps), list(words(0, 11).encode())
     options = {"depth": 0, "temperature": 1, "seed": 1, "logit_bias": LETTERS}
@@ -186,3 +178,25 @@ def test_the_next_turn_reuses_a_reply_that_a_stop_string_ended(stock, overlaps):
     reply = model.generate(prompt, stop="ab", max_tokens=40, **options)
     following = model.generate([*prompt, *reply.tokens, 10, 11], max_tokens=1, **options)
     assert following.stats.cached_tokens == len(prompt) + len(reply.tokens) - 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_auto_runs_ahead_while_it_backs_off_and_can_still_draft_afterwards(stock, family):
+    model = stock(family)
+    options = {"temperature": 1, "seed": 1, "max_tokens": 90, "ignore_eos": True}
+    costs = CostModel([CostTable.from_shares((5, 5, 5))])  # no draft can pay for these
+    engine = Engine(model.loaded, DraftPolicy(costs, waits_are_cheap=False))
+    launch, rounds = engine.launch, []
+
+    def recorded_launch(batch, previous):
+        in_flight = launch(batch, previous)
+        has_draft = in_flight.sequences[0].draft.steps > 0
+        rounds.append("ahead" if previous else "draft" if has_draft else "plain")
+        return in_flight
+
+    engine.launch = recorded_launch
+    job = model.new_job(PROMPT, model.options(generation_mode="auto", **options))
+    reply = batcher_for(model, engine=engine).generate(job)
+    assert reply.tokens == stock(family, overlaps=False).generate(PROMPT, depth=0, **options).tokens
+    assert rounds.count("ahead") > len(rounds) / 3
+    assert ("ahead", "draft") in itertools.pairwise(rounds)
