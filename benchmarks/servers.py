@@ -27,13 +27,13 @@ class Server(NamedTuple):
 
 
 @contextlib.contextmanager
-def _started(*command: object) -> Iterator[Server]:
+def _started(*command: object, folder: Path | None = None) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words, url = list(map(str, [*command, "--port", port])), f"http://127.0.0.1:{port}"
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(words, stdout=log, stderr=log) as run,
+        subprocess.Popen(words, stdout=log, stderr=log, cwd=folder) as run,
     ):
         try:
             while True:
@@ -48,8 +48,11 @@ def _started(*command: object) -> Iterator[Server]:
             run.terminate()
 
 
-def mtplx_serve(*options: object) -> contextlib.AbstractContextManager[Server]:
-    return _started(sys.executable, "-m", "mtplx", "serve", *options)
+def mtplx_serve(
+    *options: object, checkout: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """With `checkout`, the server runs the code in that folder in place of the installed code."""
+    return _started(sys.executable, "-m", "mtplx", "serve", *options, folder=checkout)
 
 
 def llama_server(program: Path, *options: object) -> contextlib.AbstractContextManager[Server]:
