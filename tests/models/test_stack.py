@@ -65,6 +65,7 @@ def test_only_a_short_replay_is_traced(checkpoint, python_runs, kept, is_compile
     cache.begin()
     expected = target_pass(model, PROMPT[:12], cache).logits[kept]
     cache.commit(kept)
+    python_runs.clear()
     logits = target_pass(model, [PROMPT[kept]], cache, kept).logits[0]
     assert mx.allclose(logits, expected, atol=1e-4)
     assert bool(python_runs) == is_compiled

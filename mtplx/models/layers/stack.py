@@ -17,9 +17,8 @@ from mtplx.models.layers.qkv import Projected, rows_first
 
 # After this many layers, the device starts on what has been built while the host builds the rest.
 DISPATCH_AFTER = (3, 15)
-MAX_COMPILED_ROWS = (
-    9  # each row count has traces of its own, and longer passes hide their host time
-)
+# Each row count has traces of its own, and longer passes hide their host time.
+MAX_COMPILED_ROWS = 9
 
 
 @runtime_checkable
