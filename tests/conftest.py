@@ -11,6 +11,8 @@ from tests.support.models import load
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
 mx.set_default_device(mx.cpu)
+# An M5 would otherwise run the Metal kernels' float32 references at lower precision.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tiny models gain nothing from threads, and the tests themselves run in parallel.
