@@ -31,8 +31,9 @@ endif
 run: $(VENV)/installed
 	$(VENV)/bin/mtplx tune
 
+# The first line compiles the CPU kernels, so that the test workers do not both do it.
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -c "import mtplx.kernels as k; k.select_backend()"
+	$(VENV)/bin/python -c "from mtplx.kernels.platform import select_platform; select_platform()"
 	$(VENV)/bin/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/installed-dev
