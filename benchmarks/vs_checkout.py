@@ -5,7 +5,6 @@ python benchmarks/vs_checkout.py ../release
 """
 
 import argparse
-import itertools
 from pathlib import Path
 
 from servers import mtplx_serve
@@ -14,7 +13,7 @@ from mtplx.bench import peers, workloads
 from mtplx.commands.output import print_table
 from mtplx.tuning import statistics
 from mtplx.tuning.results import Row, interval
-from mtplx.tuning.timing import Timing
+from mtplx.tuning.timing import Timing, rotated
 from mtplx.types import Options, Sampling
 
 THIS, OTHER = "this", "other"
@@ -28,14 +27,13 @@ def compare(urls: dict[str, str], mode: str, prompts: list[str], options: Option
 
     def time_reply(name: str, prompt: str) -> Timing:
         counts = sides[name]([{"role": "user", "content": prompt}], options)
-        return Timing(*peers.decode_time(counts))
+        return peers.decode_time(counts)
 
     for name in sides:
         time_reply(name, "Count to thirty.")
-    orders = itertools.cycle([(THIS, OTHER), (OTHER, THIS)])
     samples = [
-        {name: time_reply(name, prompt) for name in order}
-        for prompt, order in zip(prompts, orders, strict=False)
+        {name: time_reply(name, prompt) for name in rotated([THIS, OTHER], number)}
+        for number, prompt in enumerate(prompts)
     ]
     return {
         "mode": mode,

@@ -30,6 +30,7 @@ from mtplx.kernels.cpu.device import thread_count
 from mtplx.kernels.cpu.modules import PackedMatrix
 from mtplx.tuning.results import Row, interval
 from mtplx.tuning.statistics import median
+from mtplx.tuning.timing import rotated
 from mtplx.types import Options, Sampling
 
 OURS, THEIRS = "mtplx plain", "llama.cpp plain"
@@ -60,8 +61,7 @@ def interleaved(names: Sequence[str], cases: Sequence[Any], run: Callable[..., A
     """Run every engine in `names` on every case, rotating which of them goes first."""
     samples = []
     for number, case in enumerate(cases):
-        order = [*names[number % len(names) :], *names[: number % len(names)]]
-        samples.append({name: run(name, case) for name in order})
+        samples.append({name: run(name, case) for name in rotated(names, number)})
     return samples
 
 

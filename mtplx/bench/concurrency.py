@@ -10,9 +10,10 @@ from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.model import Model
 from mtplx.stats import Stats
 from mtplx.tuning import statistics
+from mtplx.tuning.passes import run_until
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
-from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing, run_until
+from mtplx.tuning.timing import TOKENS_PER_SAMPLE, Timing
 
 STREAMS = (1, 2, 4)
 

@@ -14,7 +14,7 @@ from mtplx.tuning import mlx_lm_baseline, statistics
 from mtplx.tuning.mlx_lm_baseline import MLX_LM, OURS, time_decoding
 from mtplx.tuning.race import PLAIN
 from mtplx.tuning.results import Row, interval
-from mtplx.tuning.timing import Timing, warm_up
+from mtplx.tuning.timing import Timing, rotated, warm_up
 from mtplx.types import MtplxError, OptionError, Options, Speculation
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def request(url: str, body: dict[str, Any] | None = None) -> Iterator[bytes]:
         raise MtplxError(f"The peer at {url} did not answer: {error}.") from error
 
 
-def decode_time(counts: Iterator[int]) -> tuple[int, float]:
+def decode_time(counts: Iterator[int]) -> Timing:
     """The tokens after the first, and the real time that they took."""
     return time_decoding(counts, time.perf_counter)
 
@@ -117,8 +117,7 @@ def peers(bench: Bench) -> list[Row]:
     for number, messages in enumerate(conversations):
         bench.progress(f"Prompt {number + 1} of {len(conversations)}")
         names = [name for name in sides if name != MLX_LM or number < len(mlx_lm_prompts)]
-        first = number % len(names)
-        order = names[first:] + names[:first]
+        order = rotated(names, number)
         samples.append(
             {name: time_decoding(sides[name](messages, options), model.clock) for name in order}
         )

@@ -11,7 +11,7 @@ import numpy as np
 from mtplx.engine.job import Job
 from mtplx.engine.round.batch import StepOutput
 from mtplx.engine.round.engine import Engine
-from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.batcher import Batcher, raise_failures
 from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.engine.sequence import Sequence
 from mtplx.forge.examples import Example, StoredExample
@@ -91,9 +91,7 @@ class DataGenerator:
         # One prompt at a time, so that the answers do not all end together.
         if not self._batcher.waiting and all(s.is_decoding for s in self._batcher.running):
             self._add_prompt()
-        for _, event in self._batcher.step():
-            if isinstance(event, Exception):
-                raise event
+        raise_failures(self._batcher.step())
         return self._take_examples(
             [s for s, answer in self._answers.items() if answer.job.has_ended]
         )

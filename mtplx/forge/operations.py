@@ -4,6 +4,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mtplx.kernels.quantization import float_rows
+
 
 class TrainingOps:
     def matmul(
@@ -21,12 +23,7 @@ class TrainingOps:
 
     def output_rows(self, output: Any, ids: mx.array) -> mx.array:
         """The rows of an output layer for the tokens `ids`, dequantized to float32."""
-        rows: mx.array = output.weight[ids]
-        if "scales" in output:
-            parts = [output[name][ids] for name in ("scales", "biases") if name in output]
-            layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
-            rows = mx.dequantize(rows, *parts, **layout)
-        return rows.astype(mx.float32)
+        return float_rows(output, ids).astype(mx.float32)
 
     def adapt(self, module: Any) -> None:
         """Make a float32 module train faster, without changing its parameters."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 Projection = Callable[[mx.array], mx.array]
 ArrayFunction = Callable[..., list[mx.array]]
@@ -20,6 +21,10 @@ def to_numpy(array: mx.array) -> Any:
     """A copy. NumPy alone would wait for a lazy array without letting other threads run."""
     mx.eval(array)
     return np.array(array)
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
 
 
 def copy_of(array: mx.array) -> mx.array:

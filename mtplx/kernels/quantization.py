@@ -1,6 +1,6 @@
 """How weights that are still floats are quantized at load."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -24,3 +24,17 @@ class Quantization(NamedTuple):
 def group_size_for(weight: mx.array) -> int | None:
     """The quantization group that suits a matrix, if any does."""
     return next((size for size in (64, 32) if weight.shape[-1] % size == 0), None)
+
+
+def format_of(layer: Any) -> dict[str, Any]:
+    """A quantized layer's format, as keyword arguments for MLX's quantized operations."""
+    return {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
+
+
+def float_rows(layer: Any, ids: mx.array) -> mx.array:
+    """Some rows of a linear layer or an embedding, dequantized if need be."""
+    rows: mx.array = layer.weight[ids]
+    if "scales" not in layer:
+        return rows
+    parts = [layer[name][ids] for name in ("scales", "biases") if name in layer]
+    return mx.dequantize(rows, *parts, **format_of(layer))

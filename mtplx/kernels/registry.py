@@ -1,6 +1,7 @@
 """Which kernel serves which shape. This base registry has only stock MLX operations."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 
 from mtplx.kernels import recurrence
 from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack
-from mtplx.kernels.quantization import Quantization, group_size_for
+from mtplx.kernels.quantization import Quantization, format_of, group_size_for
 from mtplx.kernels.recurrence import DeltaRule, RecurrentState
 from mtplx.kernels.validator import KernelValidator
 
@@ -24,6 +25,15 @@ class KernelRegistry:
 
     def select(self, disabled: Collection[str] = (), matmul_rows: Collection[int] = ()) -> None:
         """Turn the named kernels off and the others on, and use our matmul for those row counts."""
+
+    @contextlib.contextmanager
+    def restoring_selection(self) -> Iterator[None]:
+        """Whatever is selected inside this block is undone at its end."""
+        disabled, matmul_rows = self.validator.disabled, self.matmul_rows
+        try:
+            yield
+        finally:
+            self.select(disabled, matmul_rows)
 
     def pin_matmul(self) -> None:
         """Make each row's result independent of the row count, as far as the kernels can."""
@@ -68,7 +78,7 @@ class KernelRegistry:
         parts = [output[name][ids] for name in ("weight", "scales", "biases") if name in output]
         if "scales" not in output:
             return lambda x: x @ parts[0].T
-        layout = {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
+        layout = format_of(output)
         return lambda x: mx.quantized_matmul(x, *parts, **layout)
 
     def swiglu(self, gate: mx.array, x: mx.array) -> mx.array:

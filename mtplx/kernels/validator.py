@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
-from mtplx.kernels.interface import ArrayFunction
+from mtplx.kernels.interface import ArrayFunction, arrays_in
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +49,6 @@ def gross_difference(ours: list[mx.array], theirs: list[mx.array]) -> str | None
             if not mx.linalg.norm(a - b) <= TRACE_TOLERANCE * mx.linalg.norm(b):
                 return "gave other values than the plain function"
     return None
-
-
-def _arrays_in(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
 
 
 class KernelValidator:
@@ -105,7 +100,7 @@ class KernelValidator:
         try:
             result = kernel(*arguments)
             mx.eval(result)
-            fault = compare(_arrays_in(result), _arrays_in(expected))
+            fault = compare(arrays_in(result), arrays_in(expected))
         except (RuntimeError, ValueError) as error:
             fault = "did not compile or run: " + " ".join(str(error).split())[:300]
         if fault:

@@ -5,10 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mtplx.kernels.interface import Arrays, Footprint, Run, Snapshot, concatenate, copy_of
+from mtplx.kernels.interface import (
+    Arrays,
+    Footprint,
+    Run,
+    Snapshot,
+    arrays_in,
+    concatenate,
+    copy_of,
+)
 from mtplx.models.layers.model_cache import ModelCache
 from mtplx.models.target import ForwardBatch, ForwardOutput, Target, select_rows
 from mtplx.types import ModelError
@@ -54,8 +61,7 @@ class GenericCache(ModelCache):
                 self.run(mx.concatenate(tentative)[:kept])
 
     def arrays(self) -> list[mx.array]:
-        states = tree_flatten([cache.state for cache in self._caches])
-        return [value for _, value in states if isinstance(value, mx.array)]
+        return arrays_in([cache.state for cache in self._caches])
 
     def footprint(self) -> Footprint:
         growing = [cache for cache in self._caches if type(cache) is KVCache]

@@ -68,12 +68,9 @@ def examine_kernels(model: Model) -> list[Check]:
     kernels = model.platform.kernels
     depths = range(model.files.depth_max + 1) if model.files.head_kind else range(1)
     if kernels.names:
-        selected = kernels.validator.disabled, kernels.matmul_rows
-        kernels.select((), ROW_COUNTS)
-        try:
+        with kernels.restoring_selection():
+            kernels.select((), ROW_COUNTS)
             _logprobs_by_depth(model, depths, temperature=0.7)
-        finally:
-            kernels.select(*selected)
     checks = [_check_kernel(model, name) for name in kernels.names]
     plain, *drafted = _logprobs_by_depth(model, depths, temperature=0.0)
     are_same = all(reply == plain for reply in drafted)

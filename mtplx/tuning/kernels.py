@@ -39,14 +39,11 @@ def compare_kernels(
     kernels, choice = model.platform.kernels, KernelChoice()
     if not kernels.names:
         return choice
-    before = kernels.validator.disabled, kernels.matmul_rows
-    kernels.select()
-    try:
+    with kernels.restoring_selection():
+        kernels.select()
         with PassTimer(model, prompt, options) as timer:
             _compare_default_kernels(model, timer, options.speculation.depth, seconds / 3, choice)
             _compare_matmul(model, timer, seconds * 2 / 3, choice)
-    finally:
-        kernels.select(*before)
     return choice
 
 

@@ -9,7 +9,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx_lm
@@ -22,8 +22,8 @@ from mtplx.kernels.platform import stock_platform
 from mtplx.model import Model
 from mtplx.models.families import family_for
 from mtplx.tuning.race import PLAIN
-from mtplx.tuning.timing import Timing
-from mtplx.types import Options, Speculation
+from mtplx.tuning.timing import Timing, rotated
+from mtplx.types import Options, Sampling, Speculation
 
 OURS, MLX_LM = "mtplx plain", "mlx-lm"
 WARM_UP_TOKENS = 4
@@ -55,6 +55,12 @@ def our_decoder(model: Model, speculation: Speculation) -> Decoder:
     return decode
 
 
+def mlx_lm_sampler(sampling: Sampling) -> Any:
+    return make_sampler(
+        temp=sampling.temperature, top_p=sampling.top_p, min_p=sampling.min_p, top_k=sampling.top_k
+    )
+
+
 def load_mlx_lm(model: Model) -> Decoder:
     """Load the checkpoint again, into mlx-lm's own modules at the same quantization."""
     files, platform = model.files, stock_platform()
@@ -72,13 +78,7 @@ def load_mlx_lm(model: Model) -> Decoder:
     platform.device.materialize(modules)
 
     def decode(prompt: list[int], options: Options) -> Iterator[int]:
-        sampling = options.sampling
-        sampler = make_sampler(
-            temp=sampling.temperature,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            top_k=sampling.top_k,
-        )
+        sampler = mlx_lm_sampler(options.sampling)
         room = model.context_window - len(prompt)
         max_tokens = min(options.max_tokens or room, room)
         # It prints a warning about large models, which must not end up in our JSON.
@@ -134,10 +134,10 @@ def _time(
     """A reply from each decoder to each prompt. Which one goes first alternates."""
     for decode in decoders.values():
         list(decode(prompts[0], replace(options, max_tokens=WARM_UP_TOKENS, ignore_eos=True)))
-    samples, order = [], list(decoders)
-    for prompt in prompts:
+    samples = []
+    for number, prompt in enumerate(prompts):
+        order = rotated(list(decoders), number)
         samples.append(
             {name: time_decoding(decoders[name](prompt, options), model.clock) for name in order}
         )
-        order.reverse()
     return samples

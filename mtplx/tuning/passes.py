@@ -1,6 +1,6 @@
 """Run single verify passes and drafts on one sequence, to time them or to warm them up."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mtplx.engine.drafting.budget import DraftBudget
 from mtplx.engine.round.batch import ScheduledSequence
-from mtplx.engine.scheduling.batcher import Batcher, Update
+from mtplx.engine.scheduling.batcher import Batcher, raise_failures
 from mtplx.engine.sequence import Sequence
 from mtplx.kernels.interface import Span
 from mtplx.model import Model
@@ -23,10 +23,12 @@ HEADROOM = 64  # tokens that a prompt must leave of the context window
 WARM_UP_PROMPT_TOKENS = 32
 
 
-def raise_failures(updates: Iterable[Update]) -> None:
-    for _, event in updates:
-        if isinstance(event, Exception):
-            raise event
+def run_until(batcher: Batcher, is_done: Callable[[], bool]) -> None:
+    """Step until `is_done`, and leave the device idle for whatever is timed next."""
+    while not (is_done() or batcher.is_idle):
+        raise_failures(batcher.step())
+    raise_failures(batcher.drain())
+    batcher.engine.device.synchronize()
 
 
 class PassTimer:
@@ -61,9 +63,7 @@ class PassTimer:
         job = self._model.new_job(self._prompt, self._options)
         self._batcher.close()
         self._batcher.add(job)
-        while not (job.output.stats.generated_tokens or self._batcher.is_idle):
-            raise_failures(self._batcher.step())
-        raise_failures(self._batcher.drain())
+        run_until(self._batcher, lambda: job.output.stats.generated_tokens > 0)
         return job.sequence
 
     def time_pass(self, rows: int, keep: int = 0) -> float:

@@ -12,7 +12,7 @@ from mtplx.engine.round.engine import Engine
 from mtplx.engine.scheduling.batcher import Batcher
 from mtplx.model import Model
 from mtplx.stats import Stats
-from mtplx.tuning.passes import WARM_UP_RUNS, raise_failures, warm_up_shapes
+from mtplx.tuning.passes import WARM_UP_RUNS, run_until, warm_up_shapes
 from mtplx.types import Options, Speculation
 
 TOKENS_PER_SAMPLE = 12
@@ -67,12 +67,10 @@ def fixed(model: Model, depth: int, p_min: float = 0.0, sampling: str = "coupled
     )
 
 
-def run_until(batcher: Batcher, is_done: Callable[[], bool]) -> None:
-    """Step until `is_done`, and leave the device idle for whatever is timed next."""
-    while not (is_done() or batcher.is_idle):
-        raise_failures(batcher.step())
-    raise_failures(batcher.drain())
-    batcher.engine.device.synchronize()
+def rotated(names: Sequence[str], turn: int) -> list[str]:
+    """The order in which sides run in this turn, so that each goes first equally often."""
+    first = turn % len(names)
+    return [*names[first:], *names[:first]]
 
 
 def sequences_that_fit(model: Model, tokens: int) -> int:

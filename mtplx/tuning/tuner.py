@@ -104,16 +104,15 @@ class Tuner:
     def _using(self, profile: Profile | None) -> Iterator[None]:
         """Make the model run as it would with this profile stored."""
         model, kernels = self._model, self._model.platform.kernels
-        previous, selected = model.profile, (kernels.validator.disabled, kernels.matmul_rows)
-        model.profile = profile
-        if profile:
-            matmul_rows = ROW_COUNTS if model.settings.spec_pin else profile.matmul_rows
-            kernels.select(profile.slower_kernels, matmul_rows)
+        previous, model.profile = model.profile, profile
         try:
-            yield
+            with kernels.restoring_selection():
+                if profile:
+                    matmul_rows = ROW_COUNTS if model.settings.spec_pin else profile.matmul_rows
+                    kernels.select(profile.slower_kernels, matmul_rows)
+                yield
         finally:
             model.profile = previous
-            kernels.select(*selected)
 
     def _start_stage(self, stage: str, share: float) -> Callable[[], bool]:
         """Returns a function that shows progress, and says whether the stage's time is up."""

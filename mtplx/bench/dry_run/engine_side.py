@@ -13,15 +13,16 @@ from mtplx.bench.dry_run.acceptance import Acceptance
 from mtplx.bench.dry_run.checkpoint import empty_checkpoint, word_count
 from mtplx.bench.dry_run.measure import DecodeLoop, record
 from mtplx.bench.dry_run.platform import DryDevice, dry_platform
-from mtplx.bench.dry_run.recorder import Recorder, arrays_in
+from mtplx.bench.dry_run.recorder import Recorder
 from mtplx.bench.dry_run.shapes import Shapes
 from mtplx.bench.dry_run.stand_ins import metal_operations
 from mtplx.bench.dry_run.weights import replace_with_placeholders
 from mtplx.engine.drafting.policy import DraftPolicy
 from mtplx.engine.round.batch import InFlight, SampledTokens, ScheduledBatch, StepOutput
 from mtplx.engine.round.engine import Engine
-from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.batcher import Batcher, raise_failures
 from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.kernels.interface import arrays_in
 from mtplx.kernels.platform import Platform
 from mtplx.load_config import LoadConfig
 from mtplx.machine import Machine
@@ -115,9 +116,7 @@ class EngineSide:
         batcher.add(self._model.new_job(script.prompt(context), options))
         with recorder.intercepting(script.values_of):
             while len(recorder.rows) < rounds:
-                for update in batcher.step():
-                    if isinstance(update.event, Exception):
-                        raise update.event
+                raise_failures(batcher.step())
                 if batcher.is_idle:
                     raise OptionError("The dry run's reply ended early. Leave out --stop.")
                 if len(script.launched_rows) > len(recorder.rows):

@@ -6,11 +6,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.sample_utils import make_sampler
 
 from mtplx.bench.dry_run.measure import COUNTED_ROUNDS, WARM_ROUNDS, DecodeLoop
 from mtplx.bench.dry_run.recorder import Recorder
 from mtplx.bench.dry_run.stand_ins import during_export, metal_operations
+from mtplx.tuning.mlx_lm_baseline import mlx_lm_sampler
 from mtplx.types import Sampling
 
 YARDSTICK_PACK = "qwen-3.8-27b"
@@ -18,9 +18,7 @@ YARDSTICK_MS = 2.1  # published: mlx-lm builds one pass of that model in this ti
 
 
 def mlx_lm_loop(model: Any, sampling: Sampling, context: int) -> DecodeLoop:
-    sampler = make_sampler(
-        temp=sampling.temperature, top_p=sampling.top_p, min_p=sampling.min_p, top_k=sampling.top_k
-    )
+    sampler = mlx_lm_sampler(sampling)
 
     def loop(recorder: Recorder, rounds: int) -> None:
         # Each module that was built has added a lazy step to MLX's random state, and MLX would

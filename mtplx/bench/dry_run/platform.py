@@ -5,11 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.bench.dry_run.recorder import arrays_in
 from mtplx.bench.dry_run.stand_ins import call_kernel
 from mtplx.bench.dry_run.weights import replace_with_placeholders
 from mtplx.kernels.device import Device
-from mtplx.kernels.interface import ArrayFunction
+from mtplx.kernels.interface import ArrayFunction, arrays_in
 from mtplx.kernels.metal.registry import MetalKernels
 from mtplx.kernels.platform import Platform, metal_platform
 from mtplx.kernels.validator import KernelValidator

@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+
+from mtplx.kernels.interface import arrays_in
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,6 @@ class Call:
     host_ms: float  # thread CPU time since the call before
     arrays: list[mx.array]
     waits: bool
-
-
-def arrays_in(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
 
 
 class Recorder:

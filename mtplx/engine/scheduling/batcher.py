@@ -19,6 +19,13 @@ class Update(NamedTuple):
     event: Piece | Exception
 
 
+def raise_failures(updates: list[Update]) -> None:
+    """For a caller that cannot go on once any job has failed."""
+    for _, event in updates:
+        if isinstance(event, Exception):
+            raise event
+
+
 class Batcher:
     """On an asynchronous device, a round stays in flight between calls of `step`. So detokenizing,
     and whatever the caller does with the text, happen while the device works."""

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mtplx.kernels.quantization import float_rows, format_of
+
 BITS = 2
 GROUP_SIZES = (128, 64, 32)  # the first that divides the width is used
 SHORTLIST_SIZE = 2048  # the most that Metal sorts in one launch, which the sampler needs
@@ -75,7 +77,7 @@ class Shortlist(nn.Module):
         self._buckets = mx.array(list(range(self.size)), mx.uint32)
 
         stride = max(1, self.vocabulary_size // STATISTICS_ROWS)
-        sample = _rows(output, mx.arange(0, self.vocabulary_size, stride))
+        sample = float_rows(output, mx.arange(0, self.vocabulary_size, stride))
         whitening, dtype = _Whitening.fit(sample), sample.dtype
         self.column_scales = whitening.column_scales.astype(dtype)
         self.projection = (whitening.column_scales * whitening.direction).astype(dtype)[:, None]
@@ -93,7 +95,7 @@ class Shortlist(nn.Module):
             if chunks:
                 # MLX evaluates breadth first, and would otherwise dequantize many chunks at once.
                 ids = mx.depends(ids, chunks[-1])
-            parts = _quantize(whitening.apply(_rows(output, ids)), group_size, dtype)
+            parts = _quantize(whitening.apply(float_rows(output, ids)), group_size, dtype)
             # Evaluating one part evaluates all three, so that none keeps the chunk's rows alive.
             chunks.append(mx.depends(parts, parts))
         self.weight, self.scales, self.biases = (
@@ -110,7 +112,7 @@ class Shortlist(nn.Module):
         if not group_size or width < MIN_WIDTH:
             return False
         whole = sum(array.nbytes for array in output.parameters().values())
-        float_size = _rows(output, mx.array([0])).itemsize
+        float_size = float_rows(output, mx.array([0])).itemsize
         copied_row = width * BITS // 8 + 2 * float_size * width // group_size
         read = vocabulary_size * copied_row + SHORTLIST_SIZE * whole // vocabulary_size
         return bool(read <= MAX_SHARE_READ * whole and whole - read >= MIN_SAVED_BYTES)
@@ -152,31 +154,14 @@ def _group_size(width: int) -> int | None:
     return next((size for size in GROUP_SIZES if width % size == 0), None)
 
 
-def _quantized_parts(output: Any, index: Any) -> tuple[mx.array, mx.array, mx.array | None]:
-    """Weight, scales and biases, each indexed alike. Only the affine mode has biases."""
-    biases = output.get("biases")
-    return output.weight[index], output.scales[index], None if biases is None else biases[index]
-
-
-def _layout(output: Any) -> dict[str, Any]:
-    return {"group_size": output.group_size, "bits": output.bits, "mode": output.mode}
-
-
-def _rows(output: Any, ids: mx.array) -> mx.array:
-    """Those tokens' rows of the output layer, as floats."""
-    if "scales" in output:
-        return mx.dequantize(*_quantized_parts(output, ids), **_layout(output))
-    rows: mx.array = output.weight[ids]
-    return rows
-
-
 def _exact_logits(output: Any, hidden: mx.array, ids: mx.array) -> mx.array:
     if "scales" in output:
         # With each row as a matrix of its own, one launch reads the chosen rows where they lie.
-        matrices = _quantized_parts(output, (slice(None), None))  # [vocabulary, 1, ...]
+        biases = output.biases[:, None] if "biases" in output else None  # only affine has them
+        matrices = output.weight[:, None], output.scales[:, None], biases  # [vocabulary, 1, ...]
         first = mx.array(0, mx.uint32)  # the default index of `hidden` would take a launch
         logits = mx.gather_qmm(
-            hidden, *matrices, lhs_indices=first, rhs_indices=ids, **_layout(output)
+            hidden, *matrices, lhs_indices=first, rhs_indices=ids, **format_of(output)
         ).reshape(1, -1)
     else:
         logits = hidden @ output.weight[ids].T
