@@ -18,7 +18,7 @@ MODEL_DRAFTERS = {
 }
 
 # How the head's depth is chosen in each round. "fixed" always drafts to `depth`. "guarded" does so
-# too, but pauses while drafting is slower than plain decoding. "live" decides token by token.
+# too, but pauses while drafting is slower than plain decoding. "live" chooses it adaptively.
 Steering = Literal["fixed", "guarded", "live"]
 FinishReason = Literal["stop", "length"]
 Message = dict[str, Any]

@@ -77,14 +77,14 @@ class Bench:
         options: Options | None = None,
     ) -> Run:
         """Plain decoding always runs too. `prompts` are Prompts or token ids."""
-        field = list(dict.fromkeys([PLAIN, *settings]))
+        compared = list(dict.fromkeys([PLAIN, *settings]))
         encoded = [self.model.encode(p.content if isinstance(p, Prompt) else p) for p in prompts]
         benchmark = InterleavedBenchmark(self.model, options or self.options())
         samples: list[PairedSample] = []
-        benchmark.warm(field, encoded[0][-32:])
+        benchmark.warm(compared, encoded[0][-32:])
         for number, prompt in enumerate(encoded * self.repeats, start=1):
             self.progress(f"Prompt {number} of {len(encoded) * self.repeats}")
-            samples += benchmark.samples(prompt, lambda: field)
+            samples += benchmark.samples(prompt, lambda: compared)
         return Run(samples, benchmark)
 
 

@@ -45,9 +45,9 @@ def bench(*arguments):
 
 
 @pytest.fixture(autouse=True)
-def small_yardstick(monkeypatch):
-    """The yardstick only scales host times, which no test asserts, and the 4B is quicker."""
-    monkeypatch.setattr(harness, "YARDSTICK_PACK", "qwen-3.5-4b")
+def small_reference_model(monkeypatch):
+    """The reference model only scales host times, which no test asserts. The 4B is quicker."""
+    monkeypatch.setattr(harness, "REFERENCE_PACK", "qwen-3.5-4b")
     monkeypatch.setattr(harness, "TIMED_RUNS", 1)
 
 

@@ -71,7 +71,7 @@ class SimulatedTime:
 if __name__ == "__main__":
     from mtplx.cli import main
 
-    # Rows are so dear that plain decoding wins by far, and a single sample shows it.
+    # Rows are so costly that plain decoding wins by far, and a single sample shows it.
     patches = pytest.MonkeyPatch()
     patches.setattr("mtplx.tuning.race.MIN_CONCLUSIVE_SAMPLES", 1)
     patches.setattr("mtplx.tuning.statistics.MIN_SAMPLES", 1)

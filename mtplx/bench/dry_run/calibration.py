@@ -8,7 +8,7 @@ import numpy as np
 from mtplx.bench.dry_run.chips import find_chip
 from mtplx.bench.dry_run.estimate import Constants, simulate, weighted_bytes
 from mtplx.bench.dry_run.measure import Round, count_round, time_round
-from mtplx.bench.dry_run.mlx_lm_side import YARDSTICK_MS, YARDSTICK_PACK, mlx_lm_loop, pass_times
+from mtplx.bench.dry_run.mlx_lm_side import REFERENCE_MS, REFERENCE_PACK, mlx_lm_loop, pass_times
 from mtplx.bench.dry_run.shapes import Precision, read_shapes
 from mtplx.bench.dry_run.weights import build_model, parameters
 from mtplx.models.files.packs import find_pack
@@ -18,7 +18,7 @@ CONTEXT = 512  # as in the fitted figures; it is assumed for the others, as is g
 PACKS = {
     "4B": "qwen-3.5-4b",
     "9B": "qwen-3.5-9b",
-    "27B": YARDSTICK_PACK,
+    "27B": REFERENCE_PACK,
     "35B-A3B": "qwen-3.6-35b-a3b",
     "Gemma 31B": "gemma-4-31b",
     "GLM-4.7-Flash": "glm-4.7-flash",
@@ -61,8 +61,8 @@ def _plain_rounds() -> tuple[dict[str, Round], float]:
         loop = mlx_lm_loop(model, Sampling(temperature=0), CONTEXT)
         counted = count_round(loop, list(parameters(model).values()), shapes.vocabulary_size)
         rounds[name] = counted.timed(time_round(loop, counted))
-        if pack == YARDSTICK_PACK:
-            host_scale = YARDSTICK_MS / min(pass_times(model))
+        if pack == REFERENCE_PACK:
+            host_scale = REFERENCE_MS / min(pass_times(model))
     return rounds, host_scale
 
 

@@ -36,7 +36,7 @@ class Step(NamedTuple):
     work: Work
 
 
-class Timing(NamedTuple):
+class RoundEstimate(NamedTuple):
     round_ms: float
     exposed_share: float  # of the host time: the part during which the device has no work
 
@@ -69,7 +69,7 @@ def device_ms(work: Work, chip: Chip, row_costs: Sequence[float] = ROW_COSTS) ->
 
 def simulate(
     steps: Sequence[Step], chip: Chip, host_scale: float, row_costs: Sequence[float] = ROW_COSTS
-) -> Timing:
+) -> RoundEstimate:
     """Repeat one round until it is steady. `host_scale` turns host times into an M4 Max's."""
     host_ms = [step.host_ms * host_scale / chip.core_speed for step in steps]
     work_ms = [device_ms(step.work, chip, row_costs) for step in steps]
@@ -86,4 +86,4 @@ def simulate(
             if lag is not None and lag < len(finish_times):
                 now = max(now, finish_times[-1 - lag] + WAIT_MS)
     round_ms = max(now - started, finish_times[-1] - device_started)
-    return Timing(round_ms, exposed / sum(host_ms) if exposed else 0.0)
+    return RoundEstimate(round_ms, exposed / sum(host_ms) if exposed else 0.0)

@@ -9,7 +9,7 @@ from mtplx.bench.dry_run.acceptance import Acceptance
 from mtplx.bench.dry_run.chips import Chip
 from mtplx.bench.dry_run.engine_side import EngineSide
 from mtplx.bench.dry_run.measure import DecodeLoop, Round, count_round, time_round
-from mtplx.bench.dry_run.mlx_lm_side import YARDSTICK_MS, YARDSTICK_PACK, mlx_lm_loop, pass_times
+from mtplx.bench.dry_run.mlx_lm_side import REFERENCE_MS, REFERENCE_PACK, mlx_lm_loop, pass_times
 from mtplx.bench.dry_run.shapes import read_shapes
 from mtplx.bench.dry_run.weights import build_model, parameters
 from mtplx.models.files.packs import find_pack
@@ -66,24 +66,24 @@ class _DryRun:
         self._chip, self._repeats, self._progress = chip, repeats, progress
         stored = read_config(config_file()).settings
         settings = merge(ModelSettings, stored, from_variables(ModelSettings), given)
-        self.pack = find_pack(settings.model or YARDSTICK_PACK)
+        self.pack = find_pack(settings.model or REFERENCE_PACK)
         self.shapes = read_shapes(self.pack)
         self.acceptance = Acceptance(self.shapes.acceptance)
         progress(f"Loading the shapes of {self.pack.name}")
         self._baseline = build_model(self.shapes)
-        self._yardstick = build_model(read_shapes(find_pack(YARDSTICK_PACK)))
+        self._reference = build_model(read_shapes(find_pack(REFERENCE_PACK)))
         self.ours = EngineSide(settings, self.pack, self.shapes, self._baseline, self.acceptance)
 
     def measure(self, context: int) -> list[Row]:
         loops, rounds = self._count(context)
         self._progress(f"Timing the host at a context of {context}")
         samples: dict[str, list[list[float]]] = {side: [] for side in loops}
-        yardstick_ms = []
+        reference_ms = []
         for _ in range(TIMED_RUNS * self._repeats):
-            yardstick_ms += pass_times(self._yardstick)
+            reference_ms += pass_times(self._reference)
             for side, loop in loops.items():
                 samples[side] += time_round(loop, rounds[side])
-        host_scale = YARDSTICK_MS / min(yardstick_ms)
+        host_scale = REFERENCE_MS / min(reference_ms)
         rows = [
             {
                 "side": side,

@@ -1,4 +1,4 @@
-"""mlx-lm's own decode loop, which is the baseline and the yardstick for host time."""
+"""mlx-lm's own decode loop, which is the baseline and the reference for host time."""
 
 import time
 from typing import Any
@@ -13,8 +13,8 @@ from mtplx.bench.dry_run.stand_ins import during_export, metal_operations
 from mtplx.tuning.mlx_lm_baseline import mlx_lm_sampler
 from mtplx.types import Sampling
 
-YARDSTICK_PACK = "qwen-3.8-27b"
-YARDSTICK_MS = 2.1  # published: mlx-lm builds one pass of that model in this time on an M4 Max
+REFERENCE_PACK = "qwen-3.8-27b"
+REFERENCE_MS = 2.1  # published: mlx-lm builds one pass of that model in this time on an M4 Max
 
 
 def mlx_lm_loop(model: Any, sampling: Sampling, context: int) -> DecodeLoop:

@@ -37,7 +37,7 @@ class DraftBudget(NamedTuple):
     def best_length(self, chances: Sequence[float], step_price: float = 0.0) -> tuple[int, float]:
         """How many draft tokens to verify, and the tokens that they are expected to net.
 
-        A dear row can be worth paying for when cheap ones follow, so every length is considered.
+        A costly row can pay when cheap ones follow, so every length is considered.
         """
         survival, gain, best = 1.0, 0.0, (0, 0.0)
         for position, chance in enumerate(chances):

@@ -113,7 +113,7 @@ class HeadDrafter(Drafter[HeadState]):
             self._fill(sequence, sequence.num_computed)  # a draft starts from the last state
         else:
             return
-        # Or a graph that nothing needs yet would hold on to the target's hidden states.
+        # Left unevaluated, these would keep the target's hidden states in memory.
         self._device.dispatch([*state.cache.arrays(), *state.backlog])
 
     def snapshot(self, sequence: Sequence, start: int) -> Snapshot:

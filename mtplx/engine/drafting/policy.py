@@ -24,7 +24,7 @@ PLAIN_GAPS = (8, 128)
 
 
 class Backoff:
-    """Is due now and then, each time after twice the wait."""
+    """Exponential backoff, counted in calls of `is_due`: each gap is twice the one before."""
 
     def __init__(self, first: int, longest: int) -> None:
         self._first, self._longest = first, longest

@@ -87,7 +87,7 @@ class Engine:
         ]
         results = [array for each in launched for array in _results_of(each)]
         self.device.dispatch_early(results)
-        # The device is busy now, so it is free to learn from the last round and plan the next.
+        # While the device works, the host learns from the last round and plans the next.
         if self.device.is_asynchronous:
             self._observe()
             self._next_plan = {} if has_prefill else self._new_plan(sequences)

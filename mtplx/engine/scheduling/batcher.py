@@ -43,7 +43,8 @@ class Batcher:
         self.waiting: list[Sequence] = []
         self._jobs: dict[Sequence, Job] = {}
         self._in_flight: InFlight | None = None
-        self._suspects: list[Sequence] = []  # of a round that failed; they take turns alone
+        # The sequences of a round that failed. Each runs alone in turn, to find the one at fault.
+        self._suspects: list[Sequence] = []
         self._failures: list[Update] = []
 
     @property

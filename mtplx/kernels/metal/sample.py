@@ -18,7 +18,7 @@ def kernel(
     logits: mx.array, params: Sequence[sampling.SamplingParams], ids: mx.array | None
 ) -> list[mx.array]:
     rows, size = logits.shape
-    whole = [[d.top_k * (d.top_k < size), d.key & 0xFFFFFFFF, d.key >> 32] for d in params]
+    whole = [[d.top_k if d.top_k < size else 0, d.key & 0xFFFFFFFF, d.key >> 32] for d in params]
     return launch(
         "sample",
         {
