@@ -1,0 +1,17 @@
+"""The limits on a grammar. Each is checked before llguidance sees the grammar."""
+
+MAX_GRAMMAR_LENGTH = 2**17  # characters of GBNF
+MAX_GRAMMAR_RULES = 1000
+
+MAX_SCHEMA_LENGTH = 2**20  # characters of JSON or Lark
+MAX_SCHEMA_NESTING = 100  # JSON objects and arrays inside each other; llguidance reads 127
+MAX_SCHEMA_DEPTH = 500  # subschemas inside each other, counted through `$ref`
+
+
+class GrammarError(Exception):
+    """What is wrong with a grammar, worded to follow its name: "is not valid: ..."."""
+
+
+def check_limit(amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise GrammarError(f"is over the limit of {limit} {unit}.")
