@@ -15,3 +15,11 @@ def names_tokens(translated: str) -> bool:
     if translated.lstrip().startswith("{"):  # a list of grammars
         sources = [each.get("lark_grammar") or "" for each in json.loads(translated)["grammars"]]
     return any(match["reference"] for source in sources for match in _LEXEME.finditer(source))
+
+
+def safe_to_rewind(lark: str) -> str:
+    """Turn off forcing if a token is named by id: llguidance cannot roll back an ordinary one."""
+    references = (match["reference"] or "" for match in _LEXEME.finditer(lark))
+    if any(reference.startswith("<[") for reference in references):
+        return lark + '\n%llguidance {"no_forcing": true}'
+    return lark

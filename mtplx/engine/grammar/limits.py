@@ -2,6 +2,11 @@
 
 MAX_GRAMMAR_LENGTH = 2**17  # characters of GBNF
 MAX_GRAMMAR_RULES = 1000
+MAX_GRAMMAR_ELEMENTS = 30_000  # literals, classes, references and operators
+MAX_GRAMMAR_NESTING = 256  # parentheses, as in llama.cpp
+MAX_GRAMMAR_DEPTH = 10_000  # rules, groups and repetitions inside each other
+MAX_REPETITIONS = 2000  # as in llama.cpp
+MAX_TOKEN_RANGES = 64
 
 MAX_SCHEMA_LENGTH = 2**20  # characters of JSON or Lark
 MAX_SCHEMA_NESTING = 100  # JSON objects and arrays inside each other; llguidance reads 127

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mtplx.engine.grammar.lark import names_tokens
-from mtplx.engine.grammar.native import on_large_stack, parser_limits
+from mtplx.engine.grammar.native import MAX_MESSAGE_LENGTH, on_large_stack, parser_limits
 from mtplx.engine.grammar.translation import translate
 from mtplx.engine.grammar.vocabulary import vocabulary
 from mtplx.models.tokenizer import Tokenizer
@@ -20,17 +20,20 @@ class Matcher:
         from llguidance import LLMatcher
 
         translated = translate(grammar)
-        tokens = vocabulary(tokenizer, size, not names_tokens(translated))
+        has_references = names_tokens(translated)
+        if has_references:
+            translated = translate(grammar, tokenizer)
+        tokens = vocabulary(tokenizer, size, added_tokens_are_text=not has_references)
         self._matcher = on_large_stack(
             lambda: LLMatcher(tokens, translated, log_level=0, limits=parser_limits())
         )
         self._origin, self._size, self._ends = grammar.origin, size, tokenizer.end_tokens
         self.consumed = 0
-        self._check()
+        self._check(self._matcher)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise OptionError(f"{self._origin} failed: {self._matcher.get_error()[:500]}")
+    def _check(self, matcher: Any) -> None:
+        if matcher.is_error():
+            raise OptionError(f"{self._origin} failed: {matcher.get_error()[:MAX_MESSAGE_LENGTH]}")
 
     def advance(self, token: int) -> bool:
         """Take a token if the grammar allows it."""
@@ -45,8 +48,11 @@ class Matcher:
 
     def allowed(self) -> Any:
         """A boolean for each token of the vocabulary."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        # llguidance caches its last mask and keeps it through a rollback, after which it can be
+        # returned for other text. A mask that is made on a copy is never cached in the original.
+        matcher = self._matcher.deep_copy()
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        self._check(matcher)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
     def forced(self) -> list[int]:

@@ -3,25 +3,27 @@
 import functools
 import json
 
-from mtplx.engine.grammar import json_schema
-from mtplx.engine.grammar.limits import (
-    MAX_GRAMMAR_LENGTH,
-    MAX_GRAMMAR_RULES,
-    MAX_SCHEMA_LENGTH,
-    GrammarError,
-    check_limit,
-)
+from mtplx.engine.grammar import gbnf, json_schema
+from mtplx.engine.grammar.lark import safe_to_rewind
+from mtplx.engine.grammar.limits import MAX_SCHEMA_LENGTH, GrammarError, check_limit
 from mtplx.engine.grammar.native import MAX_MESSAGE_LENGTH, validate
+from mtplx.models.tokenizer import Tokenizer
 from mtplx.types import Grammar, OptionError
 
 
-@functools.lru_cache(maxsize=8)
-def translate(grammar: Grammar) -> str:
-    """The grammar in llguidance's own form, or an error that says what is wrong with it."""
+@functools.lru_cache(maxsize=32)
+def translate(grammar: Grammar, tokenizer: Tokenizer | None = None) -> str:
+    """The grammar in llguidance's own form, or an error that says what is wrong with it.
+
+    Only GBNF that refers to tokens needs `tokenizer`. It can be checked without one.
+    """
     try:
         if grammar.kind == "json_schema":
             return _translate_schema(grammar)
-        return _translate_rules(grammar)
+        if grammar.kind == "gbnf":
+            return _validated(safe_to_rewind(gbnf.to_lark(grammar.text, tokenizer)))
+        check_limit(len(grammar.text), MAX_SCHEMA_LENGTH, "characters")
+        return _validated(safe_to_rewind(grammar.text))
     except GrammarError as error:
         raise OptionError(f"{grammar.origin} {error}") from error
 
@@ -35,18 +37,7 @@ def _translate_schema(grammar: Grammar) -> str:
     return json_schema.as_grammar(json_schema.enforceable(schema, grammar.origin))
 
 
-def _translate_rules(grammar: Grammar) -> str:
-    from llguidance import grammar_from
-
-    # A Lark grammar may hold JSON schemas, such as those of a request's tools.
-    longest = MAX_GRAMMAR_LENGTH if grammar.kind == "gbnf" else MAX_SCHEMA_LENGTH
-    check_limit(len(grammar.text), longest, "characters")
-    if grammar.kind == "gbnf":
-        check_limit(grammar.text.count("::="), MAX_GRAMMAR_RULES, "rules")
-    try:
-        translated = grammar_from(grammar.kind, grammar.text)
-    except (ValueError, RecursionError) as error:
-        raise GrammarError(f"is not valid: {error}") from error
+def _validated(translated: str) -> str:
     if fault := validate(translated).error:
         raise GrammarError(f"is not valid: {fault[:MAX_MESSAGE_LENGTH]}")
     return translated
