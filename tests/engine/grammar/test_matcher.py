@@ -34,3 +34,11 @@ def test_depth_through_references_is_limited(matcher, accepts):
     assert accepts(matcher(chain(498), "json_schema"), "null")
     with pytest.raises(OptionError, match="500 levels"):
         matcher(chain(1000), "json_schema")
+
+
+@pytest.mark.parametrize(("length", "is_drafted"), [(4000, True), (480_000, False)])
+def test_a_huge_constant_holds_but_is_not_drafted(matcher, length, is_drafted):
+    compiled = matcher(json.dumps({"const": "a" * length}), "json_schema")
+    assert bool(compiled.forced()) == is_drafted
+    assert compiled.advance(ord('"'))
+    assert np.flatnonzero(compiled.allowed()).tolist() == [ord("a")]

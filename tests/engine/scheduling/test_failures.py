@@ -92,7 +92,7 @@ def test_a_fault_ends_one_request_and_no_other(stock, alone, monkeypatch, stage,
 @both_devices
 def test_a_grammar_that_outgrows_its_limits_fails_alone(stock, alone, overlaps):
     clients = clients_in(depth=2)
-    clients[FAULTY_SEED].options["grammar"] = Grammar("gbnf", 'root ::= root "a"')
+    clients[FAULTY_SEED].options["grammar"] = Grammar("lark", 'start: "a" start')
     assert_only_one_failed(play(stock(overlaps=overlaps), clients), alone, OptionError)
 
 

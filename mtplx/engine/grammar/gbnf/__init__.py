@@ -4,7 +4,7 @@ from mtplx.engine.grammar.gbnf.lexemes import divide
 from mtplx.engine.grammar.gbnf.nodes import reachable
 from mtplx.engine.grammar.gbnf.parser import parse
 from mtplx.engine.grammar.gbnf.rewriting import simplified
-from mtplx.engine.grammar.gbnf.tokens import token_ranges
+from mtplx.engine.grammar.gbnf.tokens import resolve_tokens
 from mtplx.engine.grammar.gbnf.writer import write_lark
 from mtplx.engine.grammar.limits import MAX_GRAMMAR_LENGTH, check_limit
 from mtplx.models.tokenizer import Tokenizer
@@ -13,6 +13,6 @@ from mtplx.models.tokenizer import Tokenizer
 def to_lark(text: str, tokenizer: Tokenizer | None = None) -> str:
     """Token references need `tokenizer`. Without it, their Lark is only good for validation."""
     check_limit(len(text), MAX_GRAMMAR_LENGTH, "characters")
-    root, parsed = divide(simplified(parse(text)))
-    references = [node for node in reachable(root) if node.kind == "tokens"]
-    return write_lark(root, parsed, token_ranges(references, tokenizer))
+    root = simplified(parse(text))
+    resolve_tokens([node for node in reachable(root) if node.kind == "tokens"], tokenizer)
+    return write_lark(*divide(root))

@@ -29,7 +29,6 @@ from mtplx.engine.grammar.limits import GrammarError
 MAX_EXPANDED_NODES = 30_000
 MAX_REGEX_NODES = 300_000
 MAX_SEARCH_STEPS = 500_000
-ANY_TOKEN = 1 << 256  # beside one bit for each byte
 
 Step = tuple[Node, Node]  # the owner, and the characters or tokens that it leads to
 
@@ -91,7 +90,7 @@ class _Search:
         for node in self._nodes:
             for index, child in enumerate(node.children):
                 self._places[child].append((node, index))
-        self._bytes = {node: _first_bytes(node) for node in self._nodes if not node.children}
+        self._bytes = _first_bytes(self._nodes)
         self._steps: dict[Node, set[Step]] = {}
         self._budget = MAX_SEARCH_STEPS
 
@@ -125,7 +124,7 @@ class _Search:
     def _group_by_byte(self, steps: set[Step]) -> list[list[Step]]:
         """For each class of bytes, the steps that can take it."""
         _check_negated_tokens([leaf for _, leaf in steps])
-        classes = {ANY_TOKEN * 2 - 1}
+        classes = {-1}  # every bit
         for mask in {self._bytes[leaf] for _, leaf in steps}:
             classes = {part for each in classes for part in (each & mask, each & ~mask) if part}
         self._spend(len(classes) * len(steps))
@@ -177,14 +176,20 @@ class _Search:
             raise _TooLarge
 
 
-def _first_bytes(leaf: Node) -> int:
-    """A bit for each byte that `leaf` can start with. The lexer commits itself at that byte."""
-    if leaf.kind == "tokens":
-        return ANY_TOKEN
-    mask = 0
-    for first, last in leaf.ranges:
-        mask |= (2 << chr(last).encode()[0]) - (1 << chr(first).encode()[0])
-    return mask
+def _first_bytes(nodes: list[Node]) -> dict[Node, int]:
+    """For each node with ranges, a bit for each byte that it can start with.
+
+    The lexer commits itself at that byte. Each range of tokens has a bit above the bytes' bits.
+    """
+    masks: dict[Node, int] = defaultdict(int)
+    token_bits: dict[int, int] = {}
+    for node in nodes:
+        for first, last in node.ranges:
+            if node.kind == "tokens":
+                masks[node] |= 1 << token_bits.setdefault(first, 256 + len(token_bits))
+            else:
+                masks[node] |= (2 << chr(last).encode()[0]) - (1 << chr(first).encode()[0])
+    return masks
 
 
 def _check_negated_tokens(leaves: list[Node]) -> None:

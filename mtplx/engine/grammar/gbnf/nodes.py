@@ -81,9 +81,7 @@ def shortest_lengths(nodes: list[Node]) -> dict[Node, int]:
     for node in nodes:
         if node.kind == "tokens" or node.ranges:
             queue.append((1, next(order), node))
-        elif node.kind == "repeat" and node.least == 0:
-            queue.append((0, next(order), node))
-        elif node.kind == "sequence" and not node.children:
+        elif _needs_no_child(node):
             queue.append((0, next(order), node))
     heapq.heapify(queue)
     lengths: dict[Node, int] = {}
@@ -101,6 +99,12 @@ def shortest_lengths(nodes: list[Node]) -> dict[Node, int]:
                 total = sum(lengths[child] for child in parent.children)
                 heapq.heappush(queue, (total, next(order), parent))
     return lengths
+
+
+def _needs_no_child(node: Node) -> bool:
+    if node.kind == "repeat":
+        return node.least == 0
+    return node.kind == "sequence" and not node.children
 
 
 def leading_children(node: Node, lengths: dict[Node, int]) -> list[Node]:

@@ -58,7 +58,7 @@ def _remove_dead_ends(node: Node, lengths: dict[Node, int]) -> None:
 
 
 def _replace_tail_recursion(rule: Node) -> None:
-    """Rewrite `x ::= a x | b` as `x ::= a* b`. llguidance slows down with each level of the first."""
+    """Rewrite `x ::= a x | b` as `x ::= a* b`. Each level of recursion slows llguidance."""
     loop, end = _split_at_tail(rule.children[0], rule, TAIL_SEARCH_DEPTH)
     if loop and end:
         rule.children = [sequence([Node("repeat", [loop]), end])]

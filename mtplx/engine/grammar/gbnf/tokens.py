@@ -6,19 +6,24 @@ from mtplx.engine.grammar.gbnf.nodes import Node, Ranges, without
 from mtplx.engine.grammar.limits import MAX_TOKEN_RANGES, GrammarError, check_limit
 from mtplx.models.tokenizer import Tokenizer
 
+MAX_ID = 2**31
 
-def token_ranges(references: list[Node], tokenizer: Tokenizer | None) -> dict[Node, Ranges]:
-    """The ids that each reference matches. Without a tokenizer, each stands for id 0.
+
+def resolve_tokens(references: list[Node], tokenizer: Tokenizer | None) -> None:
+    """Set each reference's ranges to the ids that it matches.
 
     llguidance follows only the first reference that matches a token, so any two of these ranges
-    are equal or disjoint.
+    are equal or disjoint. Without a tokenizer, each name stands for an id that no model has.
     """
     distinct = {(node.name, node.ranges, node.negated): node for node in references}
     count = sum(len(node.ranges) or 1 for node in distinct.values())
     check_limit(count, MAX_TOKEN_RANGES, "tokens or ranges of tokens")
-    if tokenizer is None:
-        return dict.fromkeys(references, ((0, 0),))
-    matched = {key: _matched_ids(node, tokenizer) for key, node in distinct.items()}
+    ids_by_name = _ids_by_name({node.name for node in references if node.name}, tokenizer)
+    usable: Ranges = ((0, MAX_ID),)
+    if tokenizer:
+        everything = ((0, tokenizer.backend.get_vocab_size() - 1),)
+        usable = without(everything, [(end, end) for end in tokenizer.end_tokens])
+    matched = {key: _matched_ids(node, ids_by_name, usable) for key, node in distinct.items()}
     ranges = [each for ids in matched.values() for each in ids]
     cuts = sorted({cut for first, last in ranges for cut in (first, last + 1)})
     pieces = [(first, after - 1) for first, after in itertools.pairwise(cuts)]
@@ -26,18 +31,24 @@ def token_ranges(references: list[Node], tokenizer: Tokenizer | None) -> dict[No
         key: tuple(each for each in pieces if any(first <= each[0] <= last for first, last in ids))
         for key, ids in matched.items()
     }
-    return {node: cut_up[node.name, node.ranges, node.negated] for node in references}
+    for node in references:
+        node.ranges = cut_up[node.name, node.ranges, node.negated]
 
 
-def _matched_ids(reference: Node, tokenizer: Tokenizer) -> Ranges:
+def _ids_by_name(names: set[str], tokenizer: Tokenizer | None) -> dict[str, int]:
+    ids = {}
+    for index, name in enumerate(sorted(names)):
+        tokens = tokenizer.encode(name, special_tokens=False) if tokenizer else [MAX_ID - index]
+        if len(tokens) != 1:
+            raise GrammarError(f"is not valid: {name[:100]!r} is not one token.")
+        ids[name] = tokens[0]
+    return ids
+
+
+def _matched_ids(reference: Node, ids_by_name: dict[str, int], usable: Ranges) -> Ranges:
     named = reference.ranges
     if reference.name:
-        tokens = tokenizer.encode(reference.name, special_tokens=False)
-        if len(tokens) != 1:
-            raise GrammarError(f"is not valid: {reference.name[:100]!r} is not one token.")
-        named = ((tokens[0], tokens[0]),)
-    everything = ((0, tokenizer.backend.get_vocab_size() - 1),)
-    usable = without(everything, [(end, end) for end in tokenizer.end_tokens])
+        named = ((ids_by_name[reference.name], ids_by_name[reference.name]),)
     others = without(usable, named)
     matched = others if reference.negated else without(usable, others)
     if not matched:

@@ -2,11 +2,11 @@
 
 import json
 
-from mtplx.engine.grammar.gbnf.nodes import Node, Ranges, reachable
+from mtplx.engine.grammar.gbnf.nodes import Node, reachable
 from mtplx.engine.grammar.graphs import components
 
 
-def write_lark(root: Node, parsed: set[Node], token_ids: dict[Node, Ranges]) -> str:
+def write_lark(root: Node, parsed: set[Node]) -> str:
     """One definition for each distinct node, so that nothing is nested."""
     nodes = reachable(root)
     rules = [node for node in nodes if node.kind == "rule" and node in parsed]
@@ -17,7 +17,7 @@ def write_lark(root: Node, parsed: set[Node], token_ids: dict[Node, Ranges]) -> 
     for (node,) in order:
         if node not in names:
             prefix = "part" if node in parsed else "TEXT"
-            key = prefix, _expression(node, node in parsed, names, token_ids)
+            key = prefix, _expression(node, node in parsed, names)
             names[node] = definitions.setdefault(key, f"{prefix}{len(definitions)}")
     lines = [f"start: {names[root]}"]
     lines += [f"{names[rule]}: {names[rule.children[0]]}" for rule in rules]
@@ -25,11 +25,9 @@ def write_lark(root: Node, parsed: set[Node], token_ids: dict[Node, Ranges]) -> 
     return "\n".join(lines)
 
 
-def _expression(
-    node: Node, is_parsed: bool, names: dict[Node, str], token_ids: dict[Node, Ranges]
-) -> str:
+def _expression(node: Node, is_parsed: bool, names: dict[Node, str]) -> str:
     if node.kind == "tokens":
-        return " | ".join(f"<[{first}-{last}]>" for first, last in token_ids[node])
+        return " | ".join(f"<[{first}-{last}]>" for first, last in node.ranges)
     if node.kind == "characters":
         ranges = "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in node.ranges)
         return f"/[{ranges}]/"
