@@ -68,9 +68,14 @@ class CacheStore:
         with contextlib.suppress(OSError):  # a read-only cache is still useful
             os.utime(self.path(name), ns=(now, now))
 
-    def delete(self, name: str) -> None:
-        with contextlib.suppress(OSError):
+    def delete(self, name: str) -> int:
+        """Delete a file if that is possible. Returns the number of bytes that were freed."""
+        try:
+            size = self.path(name).stat().st_size
             self.path(name).unlink()
+        except OSError:
+            return 0
+        return size
 
     def fits(self, size: int) -> bool:
         """Whether a file of `size` bytes would fit if every other file were evicted."""

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import asdict, replace
-from functools import cached_property
 from importlib.metadata import version
 
 import mlx.core as mx
@@ -79,7 +78,7 @@ class LoadConfig:
         check_drafters(given, DRAFTERS)
         return merge(ModelSettings, self.config.settings, variables, given)
 
-    @cached_property
+    @property
     def defaults(self) -> ModelDefaults:
         files = self.files
         return ModelDefaults(

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from mtplx.engine.caching.budget import plan_budget
+from mtplx.engine.caching.budget import MemoryBudget, plan_budget
 from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.caching.key import prompt_cache_key
+from mtplx.engine.caching.layout import can_take_snapshots, sample_snapshots
 from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.drafting.cost_model import CostModel
 from mtplx.engine.drafting.policy import DraftPolicy
@@ -20,17 +22,24 @@ from mtplx.kernels.platform import Platform
 from mtplx.load_config import LoadConfig
 from mtplx.machine import GIB
 from mtplx.models import loader
+from mtplx.models.config_faults import explaining_faults
 from mtplx.models.loader import LoadedModel
+from mtplx.models.locate import ModelFiles
 from mtplx.paths import cache_folder
 from mtplx.settings import sources
 from mtplx.settings.profiles import Setup
 from mtplx.settings.schema import GenerationSettings
 from mtplx.stats import Piece, Result
-from mtplx.types import Message, Options
+from mtplx.types import Message, ModelError, Options
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def _check_unchanged(files: ModelFiles, identity: str) -> None:
+    if files.identity != identity:
+        raise ModelError(f"{files.pack.name} changed while it was being loaded. Try again.")
 
 
 class Model:
@@ -51,9 +60,12 @@ class Model:
         self.settings, self.defaults = load_config.settings, load_config.defaults
         self.name = load_config.files.pack.name
         load_config.options(GenerationSettings(), None)  # refuses bad settings before the slow part
+        self._identity = self.files.identity  # of the files that the weights were read from
+        self._tokenizer_identity = self.files.checkpoint.tokenizer_identity
         loaded = load_config.load(platform)
+        _check_unchanged(self.files, self._identity)
         self.tokenizer, self.platform = loaded.tokenizer, loaded.platform
-        self.budget = plan_budget(loaded, load_config.machine, self.settings.memory_budget)
+        self.budget = self._plan_budget(self.files, loaded)
         self.context_window = self.budget.context_window(
             self.files.context_window, self.settings.context_window
         )
@@ -70,6 +82,10 @@ class Model:
         self._disk_cache_bytes = 0
         self._engine: Engine | None = self._build_engine(loaded)
         self._lock = threading.Lock()
+
+    def _plan_budget(self, files: ModelFiles, loaded: LoadedModel) -> MemoryBudget:
+        with explaining_faults(files.checkpoint):  # this builds the model's first pass
+            return plan_budget(loaded, self.load_config.machine, self.settings.memory_budget)
 
     def _describe_setup(self) -> Setup:
         machine, kv_bits = self.load_config.machine, self.load_config.kv_bits
@@ -96,18 +112,58 @@ class Model:
     def engine(self) -> Engine:
         """The engine that serves this model. It is loaded again if it has been unloaded."""
         if self._engine is None:
-            kv_bits = self.load_config.kv_bits
-            loaded = loader.load(self.files, self.platform, kv_bits, tokenizer=self.tokenizer)
-            self._engine = self._build_engine(loaded)
+            self._engine = self._build_engine(self._load_again())
             self.cache_on_disk(self._disk_cache_bytes)
         return self._engine
+
+    def _load_again(self) -> LoadedModel:
+        """Load what the model's files hold now, which may not be what they held before."""
+        files = self.files.read_again()
+        identity = files.identity
+        if obstacle := self._obstacle_to(files):
+            raise ModelError(
+                f"{self.name} changed while it was unloaded, and now has {obstacle}. "
+                "Restart mtplx, or put the old files back."
+            )
+        kv_bits = self.load_config.kv_bits
+        loaded = loader.load(files, self.platform, kv_bits, tokenizer=self.tokenizer)
+        _check_unchanged(files, identity)
+        if identity != self._identity:
+            self._switch_to(files, loaded)
+            self._identity = identity
+        return loaded
+
+    def _obstacle_to(self, new: ModelFiles) -> str | None:
+        """What keeps these files from serving jobs that were made for the old ones."""
+        old = self.files
+        if new.checkpoint.tokenizer_identity != self._tokenizer_identity:
+            return "another tokenizer, chat template or end token"
+        if len({files.checkpoint.text_config.get("vocab_size") for files in (old, new)}) > 1:
+            return "another vocabulary size"
+        if new.context_window < self.context_window:
+            return f"a context window of {new.context_window} tokens, not {self.context_window}"
+        if old.head_kind and (new.head_kind != old.head_kind or new.depth_max < old.depth_max):
+            return "no head of the same kind and depth"
+        return None
+
+    def _switch_to(self, files: ModelFiles, loaded: LoadedModel) -> None:
+        """Work out again all that was derived from the old files."""
+        budget = self._plan_budget(files, loaded)
+        budget.context_window(files.context_window, self.context_window)  # raises if it lacks room
+        self.budget.weights, self.budget.footprint = budget.weights, budget.footprint
+        self.files = self.load_config.files = files
+        self.defaults = self.load_config.defaults
+        self.setup = self._describe_setup()
+        self.profile = self.load_config.config.profile_for(self.setup)
+        self.select_kernels()
+        log.info("The files of %s have changed, so no earlier prompt is reused.", self.name)
 
     @property
     def loaded(self) -> LoadedModel:
         return self.engine.model
 
     def _build_engine(self, loaded: LoadedModel) -> Engine:
-        is_resumable = loaded.target.new_cache().resumable
+        is_resumable = can_take_snapshots(loaded)
         prefix_cache = PrefixCache(self.budget, self.tokenizer) if is_resumable else None
         return Engine(loaded, self.new_policy(), prefix_cache, clock=self.clock)
 
@@ -126,13 +182,10 @@ class Model:
         # In a cluster, each rank has only a share of a prefix.
         if not (capacity and prefix_cache) or self.load_config.communicator:
             return
-        setup = self.setup
-        made_by = (setup.revision, setup.head, setup.quantization, self.platform.name, setup.mlx)
-        try:
-            folder = cache_folder() / "prefixes"
-            prefix_cache.attach(DiskStore(folder, repr((*made_by, version("mtplx"))), capacity))
-        except OSError as error:
-            log.warning("Prompts will not be cached on disk: %s", error)
+        config = self.load_config
+        key = prompt_cache_key(self._identity, self.platform, config.kv_bits, config.machine.chip)
+        disk = DiskStore(cache_folder() / "prefixes", key, capacity)
+        prefix_cache.attach(disk, sample_snapshots(self.loaded))
 
     def unload(self) -> None:
         """Free the weights and the cached prompts in memory. Jobs can still be made."""

@@ -148,7 +148,7 @@ def test_a_home_that_cannot_be_written(cli, checkpoint, tmp_path, monkeypatch, c
     monkeypatch.setattr(packing, "MIN_CACHED_BYTES", 0)
     model = mtplx.load(checkpoint())
     model.cache_on_disk(2**20)
-    assert model.generate("Hi", max_tokens=3).tokens and "not be cached on disk" in caplog.text
+    assert model.generate("Hi", max_tokens=3).tokens and "cannot be cached on disk" in caplog.text
     assert "Set MTPLX_CONFIG" in cli("tune", "--model", checkpoint(), code=1).stderr
     with pytest.raises(build.BuildError, match="Set MTPLX_CACHE"):
         build.load()

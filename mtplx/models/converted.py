@@ -11,25 +11,29 @@ import mlx.core as mx
 
 from mtplx.cache_store import CacheStore, cache_key
 from mtplx.models.families import family_for
-from mtplx.models.files.checkpoint import HEAD_FORMAT, Checkpoint, HeadSource
+from mtplx.models.files import hub
+from mtplx.models.files.checkpoint import HEAD_FORMAT, Checkpoint, HeadSource, fingerprint, stamp
 from mtplx.models.weights import Weights, quantize
 from mtplx.paths import cache_folder
-from mtplx.types import ModelError
+from mtplx.types import ConfigError, ModelError
 
 log = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "mtp.safetensors"
+ORIGINAL_KEY = "mtplx_original"  # in its metadata: a fingerprint of each shard that it came from
 
 
 def _store_for(name: str) -> CacheStore:
     """The folder for the head of a Hub id, a local folder or a local file.
 
     A Hub model is keyed by its id alone, so its head is found after the original is deleted.
-    Local files may change, so they are keyed by path and modification time.
+    Local files may change, so they are keyed by their stamps.
     """
     path = Path(name).expanduser()
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    stamps = [(str(file.resolve()), file.stat().st_mtime_ns) for file in files if file.is_file()]
+    folder = path if path.is_dir() else path.parent
+    weights = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    files = [*weights, folder / "config.json"] if any(map(Path.is_file, weights)) else []
+    stamps = [stamp(file) for file in files if file.is_file()]
     key = cache_key(repr(stamps or name.lower()))
     return CacheStore(cache_folder() / "heads" / f"{HEAD_FORMAT}-{key}", capacity=None)
 
@@ -37,13 +41,21 @@ def _store_for(name: str) -> CacheStore:
 def find(name: str) -> HeadSource | None:
     """The head that was converted from the checkpoint `name`, if there is a readable one."""
     store = _store_for(name)
-    if not store.path(WEIGHTS_FILE).exists():
-        return None
     try:
-        return Checkpoint(store.folder, name).as_head()
-    except ModelError as error:
+        if not store.path(WEIGHTS_FILE).exists():
+            return None
+        head = Checkpoint(store.folder, name).as_head()
+        return None if _original_has_changed(head) else head
+    except (ModelError, ConfigError, OSError, ValueError) as error:
         log.warning("Converting the head again: %s", error)
         return None
+
+
+def _original_has_changed(head: HeadSource) -> bool:
+    """Whether the Hub's cache now holds other versions of the shards that `head` was made from."""
+    recorded = json.loads(head.declared.get(ORIGINAL_KEY, "{}"))
+    cached = {file: hub.cached_file(head.name, file) for file in recorded}
+    return any(path and fingerprint([path]) != recorded[file] for file, path in cached.items())
 
 
 def convert(source: HeadSource) -> HeadSource:
@@ -58,6 +70,7 @@ def convert(source: HeadSource) -> HeadSource:
         tensors |= {f"mtp.{inner}": part for inner, part in parts.items()}
     config = {key: value for key, value in source.config.items() if key != "quantization_config"}
     metadata = {"mtplx_head_format": str(HEAD_FORMAT), "mtp_norm_encoding": "absolute"}
+    metadata[ORIGINAL_KEY] = json.dumps({file.name: fingerprint([file]) for file in source.files})
     try:
         store.make_room(0)  # deletes what an interrupted conversion left behind
         with store.writing("config.json") as temporary:

@@ -7,6 +7,7 @@ from mlx_lm.utils import load_model
 
 from mtplx.kernels.platform import Platform
 from mtplx.models import sharding
+from mtplx.models.config_faults import explaining_faults, refuse_quoted_values
 from mtplx.models.decoder import DecoderTarget
 from mtplx.models.families import family_for
 from mtplx.models.files.checkpoint import Checkpoint, HeadSource
@@ -39,8 +40,10 @@ def load(
 ) -> LoadedModel:
     """With a `group` of ranks, this rank's share. A `tokenizer` is used in place of the files'."""
     checkpoint, trusted = files.checkpoint, files.trust_remote_code
+    refuse_quoted_values(checkpoint)
     tokenizer = tokenizer or load_tokenizer(checkpoint, trusted)
     if small := files.draft_model:
+        refuse_quoted_values(small)
         check_vocabulary(tokenizer, load_tokenizer(small, trusted), small.name)
     target = load_target(checkpoint, platform, files.bits, kv_bits, trusted, group)
     size = int(checkpoint.text_config.get("vocab_size") or len(tokenizer.wrapped))
@@ -62,18 +65,14 @@ def load_target(
     group: Any = None,
 ) -> Target:
     """With a `group` of ranks, this rank's share."""
-    family = family_for(checkpoint.config)
-    try:
+    family, identity = family_for(checkpoint.config), checkpoint.identity
+    with explaining_faults(checkpoint):
         model, config = load_model(
             checkpoint.folder,
             lazy=True,
             get_model_classes=family.classes,
             trust_remote_code=trust_remote_code,
         )
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise ModelError(f"{checkpoint.name} does not match its config.json: {cause}") from error
-    identity = checkpoint.identity
     if group:
         if not (family.model_types and hasattr(model, "shard")):
             raise ModelError(f"Models of the type {checkpoint.model_type} cannot be split up.")
@@ -81,8 +80,9 @@ def load_target(
         identity += f"{group.rank()} of {group.size()}"
     # In a quantized checkpoint, whatever is still a float was left so on purpose.
     quantization = None if "quantization" in config else family.quantization(bits)
-    platform.kernels.prepare(model, quantization, identity)
-    target = family.target(model, platform, kv_bits)
+    with explaining_faults(checkpoint):
+        platform.kernels.prepare(model, quantization, identity)
+        target = family.target(model, platform, kv_bits)
     platform.kernels.register(model)
     platform.device.materialize(model)
     return target
@@ -96,7 +96,8 @@ def load_head(files: ModelFiles, source: HeadSource, target: Target, platform: P
         )
     on_gpu, is_dflash = platform.device.is_asynchronous, files.head_kind == DFLASH
     quantization = family.quantization(files.head_bits(on_gpu))
-    head = (DFlash if is_dflash else family.head)(source, target, platform, quantization)
+    with explaining_faults(Checkpoint(source.files[0], source.name)):
+        head = (DFlash if is_dflash else family.head)(source, target, platform, quantization)
     platform.device.materialize(head.module)
     if on_gpu and head.vocabulary is None and Shortlist.saves_bytes(head.output):
         shortlist = Shortlist(head.output)
@@ -106,8 +107,4 @@ def load_head(files: ModelFiles, source: HeadSource, target: Target, platform: P
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Tokenizer:
-    ends = []
-    for config in (checkpoint.config, checkpoint.text_config, checkpoint.generation):
-        stated = config.get("eos_token_id")
-        ends += stated if isinstance(stated, list) else [] if stated is None else [stated]
-    return Tokenizer.load(checkpoint.folder, ends, trust_remote_code)
+    return Tokenizer.load(checkpoint.folder, checkpoint.end_tokens, trust_remote_code)

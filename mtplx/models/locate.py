@@ -1,6 +1,6 @@
 """Find or download the files of a model and its head. No weights are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mtplx.machine import GIB, Machine
@@ -41,6 +41,21 @@ class ModelFiles:
     draft_model: Checkpoint | None  # --head named a whole model
     bits: int | None
     trust_remote_code: bool = False
+    head_name: str | None = None  # where the head or draft model is, if not in the checkpoint
+
+    @property
+    def identity(self) -> str:
+        """A key that changes with whatever in these files decides what the model computes."""
+        drafter = self.head or self.draft_model
+        return repr([self.checkpoint.identity, drafter and drafter.identity, self.bits])
+
+    def read_again(self) -> "ModelFiles":
+        """What the same places hold now."""
+        checkpoint = Checkpoint(self.checkpoint.path, self.checkpoint.name)
+        checkpoint.shards()
+        _check_architecture(checkpoint.name, checkpoint.config, self.trust_remote_code)
+        head, draft_model = _find_drafter(self.head_name, checkpoint)
+        return replace(self, checkpoint=checkpoint, head=head, draft_model=draft_model)
 
     @property
     def head_kind(self) -> str | None:
@@ -134,19 +149,18 @@ def locate(
         )
     checkpoint = Checkpoint(hub.fetch(target, approve, trust_remote_code), target)
     approve(checkpoint.config, sum(path.stat().st_size for path in checkpoint.shards()))
-    source, draft_model = None, None
-    if machine.rank:
-        pass  # only rank 0 drafts
-    elif not head:
-        source = family_for(checkpoint.config).find_head(checkpoint)
-    else:
-        source, draft_model = _separate_head(head, checkpoint)
-    return ModelFiles(pack, checkpoint, source, draft_model, bits, trust_remote_code)
+    # Only rank 0 drafts.
+    source, draft_model = (None, None) if machine.rank else _find_drafter(head, checkpoint)
+    return ModelFiles(pack, checkpoint, source, draft_model, bits, trust_remote_code, head)
 
 
-def _separate_head(name: str, target: Checkpoint) -> tuple[HeadSource | None, Checkpoint | None]:
-    """Resolve --head to either a head or a draft model. The other one is None."""
+def _find_drafter(
+    name: str | None, target: Checkpoint
+) -> tuple[HeadSource | None, Checkpoint | None]:
+    """Resolve --head to either a head or a draft model. Without it, find the model's own head."""
     family = family_for(target.config)
+    if not name:
+        return family.find_head(target), None
     converts = family.converts_heads
     if converts and (cached := converted.find(name)):
         return cached, None

@@ -20,7 +20,9 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {path.name: path.read_bytes() for path in source.iterdir()} | {"own.py": b"1"}
     server.fetched, server.broken, server.source = [], [], source
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server.refusal = None  # a status that answers every request
+    server.stalled = None  # a file whose download never ends
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
     monkeypatch.setattr(
         constants,

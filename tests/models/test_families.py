@@ -153,8 +153,7 @@ OTHERS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("kind", OTHERS)
-def test_other_models_run_without_a_head_and_say_so(tmp_path, kind):
+def write_other(tmp_path, kind):
     from mlx.utils import tree_flatten
     from mlx_lm.utils import _get_classes
 
@@ -167,7 +166,25 @@ def test_other_models_run_without_a_head_and_say_so(tmp_path, kind):
     if kind == "gpt2":  # stored transposed
         weights = {n: w.T.copy() if ".c_" in n and w.ndim == 2 else w for n, w in weights.items()}
         weights = {name.removeprefix("model."): w for name, w in weights.items()}
-    folder = tiny.save_tokenizer(tiny.save(tmp_path, config, weights))
+    return tiny.save_tokenizer(tiny.save(tmp_path, config, weights))
+
+
+@pytest.mark.parametrize("kind", ["mamba", "llama", "gpt2"])
+def test_any_model_can_draft_for_a_llama(checkpoint, tmp_path, kind, caplog):
+    model = load_stock(
+        checkpoint(), head=write_other(tmp_path, kind), ignore_eos=True, max_tokens=9
+    )
+    prompt = "A prompt that is long enough for the prefix cache to keep."
+    plain = model.generate(prompt, depth=0)
+    for _ in range(2):
+        drafted = model.generate(prompt, depth=2)
+        assert drafted.tokens == plain.tokens and drafted.stats.drafted
+    assert "could not be cached" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_other_models_run_without_a_head_and_say_so(tmp_path, kind):
+    folder = write_other(tmp_path, kind)
     model = load_stock(folder, quantize="none", ignore_eos=True, max_tokens=40)
     assert "has no MTP head" in model.advice()
     with pytest.raises(mtplx.OptionError, match="has no MTP head"):

@@ -18,11 +18,20 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "GET":
+            return
+        if self.server.stalled and self.path.endswith(self.server.stalled):
+            self.wfile.write(body[: len(body) // 2])
+            self.rfile.read()  # until the client has gone
+        else:
             self.wfile.write(body)
 
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
+        if self.server.refusal:
+            return self.reply(
+                self.server.refusal, {"error": "Some reason"}, Content_Type="application/json"
+            )
         if "/gated" in path:
             return self.reply(403, X_Error_Code="GatedRepo")
         if "me/tiny" not in path:

@@ -3,6 +3,7 @@
 import itertools
 
 from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.caching.layout import sample_snapshots
 from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.scheduling.batcher import Batcher
 from mtplx.engine.scheduling.scheduler import Scheduler
@@ -34,7 +35,8 @@ def restart_prefix_cache(model, folder=None, capacity=10**9, maker="us"):
     model.engine.prefix_cache.close()
     model.engine.prefix_cache = PrefixCache(model.budget, model.tokenizer)
     if folder:
-        model.engine.prefix_cache.attach(DiskStore(folder, maker, capacity))
+        disk = DiskStore(folder, maker, capacity)
+        model.engine.prefix_cache.attach(disk, sample_snapshots(model.loaded))
     return model.engine.prefix_cache
 
 

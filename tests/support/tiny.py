@@ -93,6 +93,11 @@ def save(folder, config, weights, dtype=mx.float32, file="model.safetensors", me
     return folder
 
 
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def save_tokenizer(folder, template=TEMPLATE, special=SPECIAL):
     """One token for each byte, then the special ones."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers

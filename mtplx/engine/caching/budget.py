@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Footprint, Span
+from mtplx.engine.caching.layout import caches_after_one_token
+from mtplx.kernels.interface import Footprint
 from mtplx.machine import GIB, Machine
 from mtplx.models.layers.kv_cache import GROWTH
 from mtplx.models.layers.model_cache import ModelCache
 from mtplx.models.loader import LoadedModel
-from mtplx.models.target import ForwardBatch
 from mtplx.types import OptionError
 
 SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
@@ -17,9 +17,9 @@ SLACK = 1.25  # caches grow in steps
 MIN_CONTEXT = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class MemoryBudget:
-    """In bytes."""
+    """In bytes. The scheduler and the prefix cache share one, which a reload may update."""
 
     total: int
     weights: int
@@ -62,7 +62,7 @@ class MemoryBudget:
 
 
 def plan_budget(model: LoadedModel, machine: Machine, gigabytes: float | None) -> MemoryBudget:
-    footprint = _footprint(model)
+    footprint = ModelCache(caches_after_one_token(model)).footprint()
     model.platform.device.release_memory()
     usable = machine.usable_memory * (1 if machine.metal else SHARED_MACHINE)
     budget = MemoryBudget(
@@ -72,15 +72,3 @@ def plan_budget(model: LoadedModel, machine: Machine, gigabytes: float | None) -
     )
     mx.set_cache_limit(budget.buffers)
     return budget
-
-
-def _footprint(model: LoadedModel) -> Footprint:
-    """From the shapes of the caches after a pass of one token."""
-    head, token, cache = model.head, mx.array([0]), model.target.new_cache()
-    hidden_layers = head.hidden_layers if head else None
-    _, hidden = model.target.forward(ForwardBatch(token, [Span(cache, 1, 0)], (), hidden_layers))
-    if head is None:
-        return cache.footprint()
-    own = head.new_cache(cache)
-    head.fill(token, head.read(hidden) if hidden else token, [Span(own, 1, 0)])
-    return ModelCache([cache, own]).footprint()

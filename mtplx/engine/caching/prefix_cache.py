@@ -6,7 +6,7 @@ window can resume only at the end of a node whose state was kept too.
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,7 +14,17 @@ import numpy as np
 
 from mtplx.engine.caching.budget import MemoryBudget
 from mtplx.engine.caching.disk import DiskStore
-from mtplx.engine.caching.prefix_tree import Match, Node, cheapest_to_drop, matches, new_root
+from mtplx.engine.caching.layout import has_layout_of
+from mtplx.engine.caching.prefix_tree import (
+    Match,
+    Node,
+    cheapest_to_drop,
+    link,
+    matched_path,
+    matches,
+    new_root,
+    nodes_to_merge,
+)
 from mtplx.kernels.interface import Arrays, Run, Snapshot
 from mtplx.models.tokenizer import Tokenizer
 
@@ -43,6 +53,7 @@ class PrefixCache:
         self._nodes: OrderedDict[str, Node] = OrderedDict()  # the least recently used first
         self._memory: OrderedDict[str, Arrays] = OrderedDict()
         self.disk: DiskStore | None = None
+        self._samples: Mapping[int, Snapshot] = {}
         # Half at most, so that memory is not filled to the brim with what may never be used.
         self._max_bytes = self._capacity = budget.caches // 2
         self.used = 0
@@ -52,24 +63,22 @@ class PrefixCache:
         if self.disk:
             self.disk.close()
 
-    def attach(self, disk: DiskStore) -> None:
-        """Back the cache with files, and index those that are there already."""
-        self.disk = disk
-        children: dict[str, list[tuple[str, Any]]] = {}
+    def attach(self, disk: DiskStore, samples: Mapping[int, Snapshot] | None = None) -> None:
+        """Back the cache with files, and index those that are there already.
+
+        A file is used only if it is laid out like the model's `sample_snapshots`.
+        """
+        self.disk, self._samples = disk, samples or {}
+        stored = []
         for name, notes in disk.notes(ENTRIES).items():
-            parent_name = str(notes.get("parent")) if isinstance(notes, dict) else ""
-            children.setdefault(parent_name, []).append((name, notes))
-        known = list(self._roots.values())
-        for parent in known:
-            for name, notes in children.get(parent.name, ()):
-                try:
-                    node = Node(parent, int(notes["start"]), np.array(notes["tokens"], np.int32))
-                except (KeyError, TypeError, ValueError, OverflowError):
-                    node = parent
-                if node.name + ENTRIES == name:  # the name is a hash of all that was noted
-                    known.append(self._add_node(node))
-                else:
-                    disk.delete(name)
+            node = Node.from_notes(notes)
+            if not node or node.name + ENTRIES != name:  # the name is a hash of the notes
+                disk.delete(name)
+            elif node.name not in self._nodes:
+                stored.append(node)
+        known = [*self._roots.values(), *self._nodes.values()]
+        for node in link(known, stored):
+            self._nodes[node.name] = node
 
     def match(self, prompt: Sequence[int], parts: int, log_miss: bool = True) -> PrefixHit:
         """The longest prefix of `prompt` that can be restored from snapshots of this many parts."""
@@ -79,12 +88,12 @@ class PrefixCache:
             found = list(matches(root, tokens))
             usable = [match for match in found if match.node is root or self._can_resume(match)]
             best = max(usable, key=lambda match: match.length)
-            loaded = self._load(best) if best.length >= MIN_TOKENS else ([], {})
+            loaded = self._load(best, parts) if best.length >= MIN_TOKENS else ([], {})
         runs, state = loaded
         length = runs[-1].stop if runs else 0
         nearest = max(found, key=lambda match: (match.length, match.whole))
         if log_miss:
-            self._log_miss(tokens, length, nearest)
+            self._log_shortfall(tokens, length, nearest)
         positions = (
             self._snapshot_positions(tokens, length, nearest.length) if self._stateful else []
         )
@@ -96,16 +105,16 @@ class PrefixCache:
     def _can_resume(self, match: Match) -> bool:
         return not self._stateful or (match.whole and self._has(match.node.name + STATE))
 
-    def _load(self, match: Match) -> tuple[list[Run], Arrays] | None:
+    def _load(self, match: Match, parts: int) -> tuple[list[Run], Arrays] | None:
         """None if something has gone missing, which is then no longer offered."""
-        path = match.node.path()
-        stops, runs = [node.start for node in path[1:]] + [match.length], []
-        for node, stop in zip(path, stops, strict=True):
-            if (entries := self._get(node.name + ENTRIES)) is None:
+        entries_sample, state_sample = self._samples.get(parts, (None, None))
+        runs = []
+        for node, stop in matched_path(match):
+            if (entries := self._get(node.name + ENTRIES, entries_sample)) is None:
                 self._remove(node)
                 return None
             runs.append(Run(node.start, stop, entries))
-        state = self._get(match.node.name + STATE) if self._stateful else {}
+        state = self._get(match.node.name + STATE, state_sample) if self._stateful else {}
         if state is None:
             return None
         self._touch(match.node)
@@ -127,8 +136,8 @@ class PrefixCache:
             wanted.add(diverged)
         return sorted(stop for stop in wanted if stop > cached and stop >= MIN_TOKENS)
 
-    def _log_miss(self, tokens: Any, reused: int, nearest: Match) -> None:
-        """Positions only: prompts stay out of the log."""
+    def _log_shortfall(self, tokens: Any, reused: int, nearest: Match) -> None:
+        """Say why no more was reused. Positions only: prompts stay out of the log."""
         shared = nearest.length + 1 if nearest.node.parent else 0
         if len(tokens) <= MIN_TOKENS or (
             reused and ((nearest.whole and reused == nearest.length) or shared == len(tokens))
@@ -143,7 +152,8 @@ class PrefixCache:
             why = f"the snapshot at {where} was evicted"
         elif self._stateful and reused < nearest.length:
             why += ", and this model resumes only from a snapshot"
-        log.info("Prefix cache miss: reused %d of %d tokens; %s", reused, len(tokens), why)
+        outcome = "partial hit" if reused else "miss"
+        log.info("Prefix cache %s: reused %d of %d tokens; %s", outcome, reused, len(tokens), why)
 
     def store(self, prefix: Sequence[int], parts: int, snapshot: Callable[[int], Snapshot]) -> None:
         """`prefix` runs one token past what the caches hold. `snapshot` copies them from a given
@@ -152,41 +162,84 @@ class PrefixCache:
         if length < MIN_TOKENS:
             return
         tokens = np.array(prefix, np.int32)
-        found = matches(self._root(parts), tokens)
-        node, start = nearest = max(found, key=lambda match: (match.length, match.whole))
-        known = start == length
-        if not (known and self._can_resume(nearest)):
-            entries, state = snapshot(start)
-            if not (known and nearest.whole):
-                node = self._add_node(Node(node, start, tokens[start:].copy()))
-                self._put(node.name + ENTRIES, entries)
-            if self._stateful:
-                self._put(node.name + STATE, state)
-                self._limit_states(node)
-            self._persist(node)
+        nearest = self._nearest_intact(self._root(parts), tokens)
+        node = nearest.node
+        if nearest.length < length or not self._can_resume(nearest):
+            node = self._extend(nearest, tokens, snapshot)
+            resumable = self._limit_states(node) if self._stateful else []
+            if length >= MIN_ON_DISK:
+                self._persist([*node.path(), *resumable])
         self._touch(node)
         self.shrink(self._capacity)
 
-    def _limit_states(self, end: Node) -> None:
-        held = [node for node in end.path() if self._has(node.name + STATE)]
-        held.sort(key=lambda node: node.stop)
-        if len(held) > MAX_STATES:
-            self._delete(held[cheapest_to_drop([node.stop for node in held])].name + STATE)
+    def _nearest_intact(self, root: Node, tokens: Any) -> Match:
+        """The longest match, once the nodes on its path whose files have gone are removed."""
+        while True:
+            nearest = max(matches(root, tokens), key=lambda match: (match.length, match.whole))
+            lost = [node for node in nearest.node.path() if not self._has(node.name + ENTRIES)]
+            if not lost:
+                return nearest
+            self._remove(lost[0])
 
-    def _persist(self, end: Node) -> None:
-        if self.disk and end.stop >= MIN_ON_DISK:
-            for node in end.path():
-                assert node.parent
-                for name in (node.name + ENTRIES, node.name + STATE):
-                    if name in self._memory and not self.disk.has(name):
-                        notes = {
-                            "parent": node.parent.name,
-                            "start": node.start,
-                            "tokens": node.tokens.tolist(),
-                        }
-                        self.disk.write(
-                            name, notes if name.endswith(ENTRIES) else {}, self._memory[name]
-                        )
+    def _extend(self, nearest: Match, tokens: Any, snapshot: Callable[[int], Snapshot]) -> Node:
+        """Store what `tokens` have beyond their nearest match. Returns the node at their end."""
+        node, start = nearest
+        adds_tokens = start < len(tokens) - 1
+        merged = nodes_to_merge(nearest) if adds_tokens else []
+        if merged:
+            first = merged[0].node
+            assert first.parent
+            node, start = first.parent, first.start
+        entries, state = snapshot(start)
+        mx.eval(entries, state)  # if this fails, the tree is still as it was
+        if adds_tokens or not nearest.whole:
+            parent, node = node, Node(None, start, tokens[start:].copy(), node.name)
+            node.move_under(parent)
+            self._nodes[node.name] = node
+            self._put(node.name + ENTRIES, entries)
+        if self._stateful:
+            self._put(node.name + STATE, state)
+        for old in reversed(merged):
+            self._replace(old, node)
+        return node
+
+    def _replace(self, old: Match, merged: Node) -> None:
+        """Move what builds on `old` to the node that now holds the same entries.
+
+        `old` stays as a side branch if it goes on in a way of its own. It also stays for its state,
+        unless it came from a merge itself: its many entries would then be held twice.
+        """
+        node, stop = old
+        for name, agreed in {**node.replaces, node.name: stop}.items():
+            merged.replaces[name] = min(agreed, stop)
+        for child in [child for child in node.children if child.start <= stop]:
+            child.move_under(merged)
+        if node.children or node.stop - stop >= MIN_TOKENS:
+            return
+        if node.replaces or not (self._stateful and self._has(node.name + STATE)):
+            self._remove(node)
+
+    def _limit_states(self, end: Node) -> list[Node]:
+        """Thin out the states along a conversation. Returns the nodes that still have one."""
+        earlier = [node for node in end.history() if node is not end and node.stop <= end.stop]
+        held = [node for node in earlier if self._has(node.name + STATE)]
+        held = [*sorted(held, key=lambda node: node.stop), end]
+        while len(held) > MAX_STATES:
+            node = held.pop(cheapest_to_drop([node.stop for node in held]))
+            if node.children:
+                self._delete(node.name + STATE)
+            else:  # it was merged into another, and stayed only for its state
+                self._remove(node)
+        return held
+
+    def _persist(self, nodes: list[Node]) -> None:
+        if not self.disk:
+            return
+        for node in nodes:
+            for name in (node.name + ENTRIES, node.name + STATE):
+                if name in self._memory and not self.disk.has(name):
+                    notes = node.notes() if name.endswith(ENTRIES) else {}
+                    self.disk.write(name, notes, self._memory[name])
 
     def shrink(self, max_bytes: int) -> None:
         """Use at most this much memory from now on."""
@@ -210,12 +263,6 @@ class PrefixCache:
             if self.disk:
                 self.disk.touch(name)
 
-    def _add_node(self, node: Node) -> Node:
-        assert node.parent
-        node.parent.children.append(node)
-        self._nodes[node.name] = node
-        return node
-
     def _remove(self, top: Node) -> None:
         assert top.parent
         top.parent.children.remove(top)
@@ -227,13 +274,15 @@ class PrefixCache:
     def _has(self, name: str) -> bool:
         return name in self._memory or bool(self.disk and self.disk.has(name))
 
-    def _get(self, name: str) -> Arrays | None:
+    def _get(self, name: str, sample: Arrays | None) -> Arrays | None:
         if name not in self._memory and self.disk and (arrays := self.disk.read(name)) is not None:
-            self._put(name, arrays)
+            if sample is None or has_layout_of(arrays, sample):
+                self._put(name, arrays)
+            else:
+                self.disk.discard(name, "its shapes do not fit this model")
         return self._memory.get(name)
 
     def _put(self, name: str, arrays: Arrays) -> None:
-        mx.eval(arrays)
         self._evict(name)
         self._memory[name] = arrays
         self.used += sum(array.nbytes for array in arrays.values())

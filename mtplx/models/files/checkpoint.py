@@ -11,16 +11,41 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mtplx.files import read_json
+from mtplx.models.files.config_types import check_types
 from mtplx.types import ModelError
 
 HEAD_FORMAT = 1
 INDEX = "model.safetensors.index.json"
 HEAD_FILES = ("mtp.safetensors", "mtp/weights.safetensors", "model-mtp.safetensors")
+TOKENIZER_FILES = (
+    *("tokeniz*", "chat_template*", "*.jinja", "*.tiktoken", "*.model"),
+    *("vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
 HEAD_PREFIX = re.compile(r"^(?:model\.)?(?:language_model\.)?mtp\.")
 Config = dict[str, Any]
 # Given a checkpoint's tensor names and its config, it maps the name of each tensor that belongs to
 # the head to its name within the head. Each family has one.
 HeadNames = Callable[[Iterable[str], Config], dict[str, str]]
+
+
+def read_config(path: Path) -> Config:
+    """Read one of a model's JSON configs, and refuse a value of the wrong type."""
+    config = read_json(path)
+    check_types(config, path)
+    return config
+
+
+def stamp(path: Path) -> tuple[str, int, int, int, int]:
+    """What changes whenever a file is written or replaced.
+
+    A copy can keep a file's size and modification time, but not its inode's change time.
+    """
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Download it again.") from error
+    place = str(path.resolve())
+    return place, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 def text_config(config: Config) -> Config:
@@ -84,14 +109,14 @@ def missing_files(folder: Path) -> list[Path]:
     config = folder / "config.json"
     if not config.exists():
         return [config]
-    head = _declared_head(folder, read_json(config))
+    head = _declared_head(folder, read_config(config))
     # A folder whose only weights are a head's file needs no model shards.
     head_only = not any(folder.glob("model*.safetensors*")) and any(folder.glob("*.safetensors"))
     return [path for path in head + ([] if head_only else _shards(folder)) if not path.exists()]
 
 
 @functools.lru_cache(maxsize=256)
-def _header(path: Path, stamp: tuple[int, int]) -> tuple[dict[str, list[int]], dict[str, str]]:
+def _header(path: Path, version: object) -> tuple[dict[str, list[int]], dict[str, str]]:
     try:
         with safe_open(path, "numpy") as file:
             names = file.keys()
@@ -108,8 +133,7 @@ def _header(path: Path, stamp: tuple[int, int]) -> tuple[dict[str, list[int]], d
 def read_header(path: Path) -> tuple[dict[str, list[int]], dict[str, str]]:
     """A safetensors file's shapes by name, and its metadata."""
     try:
-        status = path.stat()
-        return _header(path, (status.st_size, status.st_mtime_ns))
+        return _header(path, stamp(path))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Download it again.") from error
 
@@ -128,6 +152,11 @@ class HeadSource:
     def shapes(self) -> dict[str, list[int]]:
         stored = {name: shape for f in self.files for name, shape in read_header(f)[0].items()}
         return {inner: stored[name] for name, inner in self.names.items()}
+
+    @property
+    def identity(self) -> str:
+        """A key that changes whenever the head's weights or settings do."""
+        return repr([self.config, self.declared, *map(stamp, self.files)])
 
     @property
     def bits(self) -> int | None:
@@ -154,7 +183,7 @@ class HeadSource:
 class Checkpoint:
     def __init__(self, path: Path, name: str) -> None:
         """`path` is a model's folder, or the one file of a head; `name` is for messages."""
-        self.name = name
+        self.path, self.name = path, name
         self._root = path if path.is_dir() else path.parent
         self._file = None if path.is_dir() else path
         self.folder = self._root / "target" if is_pair(self._root) else self._root
@@ -166,7 +195,7 @@ class Checkpoint:
 
     @staticmethod
     def _optional(path: Path) -> Config:
-        return read_json(path) if path.exists() else {}
+        return read_config(path) if path.exists() else {}
 
     def shards(self) -> list[Path]:
         """The target model's weight files. Raises an error if one is missing or damaged."""
@@ -186,12 +215,32 @@ class Checkpoint:
 
     @property
     def identity(self) -> str:
-        """A key that changes whenever a weight file is written.
+        """A key that changes whenever the config, the weights or the model's own code do.
 
-        It is stricter than `revision`, which reads only samples of the files.
+        It is stricter than `revision`, which reads only samples of the weights.
         """
-        files = [(path.resolve(), path.stat()) for path in self.shards()]
-        return repr([self.config, *((str(path), s.st_size, s.st_mtime_ns) for path, s in files)])
+        code = sorted(self.folder.glob("*.py")) if self.config.get("model_file") else []
+        return repr([self.config, *map(stamp, [*self.shards(), *code])])
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The end-of-sequence tokens that the configs name."""
+        ends: list[int] = []
+        for config in (self.config, self.text_config, self.generation):
+            stated = config.get("eos_token_id")
+            if stated is not None:
+                ends += stated if isinstance(stated, list) else [stated]
+        return ends
+
+    @property
+    def tokenizer_identity(self) -> str:
+        """A hash of the tokenizer, its chat template and its end tokens, by their contents."""
+        digest = hashlib.sha256(repr(sorted(set(self.end_tokens))).encode())
+        paths = {path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern)}
+        for path in sorted(filter(Path.is_file, paths)):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def find_head(self, head_names: HeadNames = prefixed_head_names) -> HeadSource | None:
         """The head that comes with this model, if any.

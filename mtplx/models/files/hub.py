@@ -1,7 +1,9 @@
 """Find a checkpoint on this machine, or download it from the Hugging Face Hub."""
 
 import contextlib
+import functools
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -10,13 +12,15 @@ from pathlib import Path
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils._fixes import WeakFileLock
 
-from mtplx.files import read_json
 from mtplx.models.files.checkpoint import (
     INDEX,
     Config,
     HeadNames,
     missing_files,
+    read_config,
     read_index,
     same_size,
 )
@@ -28,6 +32,18 @@ log = logging.getLogger(__name__)
 # Every safetensors file, because upstream's packs leave their head out of the index.
 WANTED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.tiktoken", "*.model"]
 UNWANTED = ["onnx/*", "original/*", "consolidated*"]
+
+RESUME_ADVICE = "Run the command again to download the files that are still missing."
+_REMEDIES = {
+    401: "Your token is missing or has expired. Run `hf auth login`.",
+    402: "A quota or the billing of your account or the model's owner stops the download.",
+    403: "Your token or your network does not allow it. Check your access (`hf auth login`).",
+    404: "Check the name, and HF_ENDPOINT if it is set.",
+    407: "Your proxy asks for credentials. Check HTTPS_PROXY.",
+    429: "That is its rate limit. Wait a few minutes, or raise the limit with `hf auth login`.",
+}
+# The Hub's client raises these when it gets no answer, or one that refuses.
+_HUB_FAILURES = (errors.OfflineModeIsEnabled, httpx2.TransportError, errors.HfHubHTTPError)
 
 # Takes the config (empty if there is none) and the weights' size in bytes. It raises an error to
 # prevent the download.
@@ -48,11 +64,20 @@ def find_local(name: str, code: bool = False) -> Path | None:
     return next((folder for folder in folders if not missing_files(folder)), None)
 
 
+def cached_file(name: str, file: str) -> Path | None:
+    """One file of a Hub model, if it is in the Hub's cache."""
+    with contextlib.suppress(errors.HFValidationError):
+        if isinstance(path := hub.try_to_load_from_cache(name, file), str):
+            return Path(path)
+    return None
+
+
 def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Path:
     """The local path of `name`, which is downloaded if need be.
 
     If `code` is set, its Python files are downloaded too.
     """
+    _delete_partial_files(name)
     if local := find_local(name, code):
         return local
     if not is_hub_id(name):
@@ -60,25 +85,55 @@ def fetch(name: str, approve: Approval | None = None, code: bool = False) -> Pat
     with _translate_errors(name):
         try:
             hub.HfApi().model_info(name)  # fails at once, where listing files would retry at length
-        except (errors.OfflineModeIsEnabled, httpx2.TransportError):
+        except _HUB_FAILURES as error:
             # Another library may have cached all that matters, and left out a few small files.
-            cached = hub.try_to_load_from_cache(name, "config.json")
-            if not isinstance(cached, str) or missing_files(Path(cached).parent):
+            config = cached_file(name, "config.json")
+            if not config or missing_files(config.parent):
                 raise
-            log.warning("The Hub cannot be reached, so %s is used as far as it is cached.", name)
-            return Path(cached).parent
-        sizes = _sizes(name)
-        wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]
-        weights = sum(sizes[path] for path in wanted if path.endswith(".safetensors"))
-        if not weights:
-            raise ModelError(f"{name} has no safetensors weights. Choose an MLX or original model.")
-        if approve:
-            config = next((c for c in ("config.json", "target/config.json") if c in sizes), None)
-            approve(read_json(Path(hub.hf_hub_download(name, config))) if config else {}, weights)
-        needed = sum(sizes[path] for path in wanted if not hub.try_to_load_from_cache(name, path))
-        _check_disk(name, needed)
-        log.info("Downloading %s: %.2f GB", name, needed / 1e9)
-        return _snapshot(name, code, offline=False)
+            log.warning("%s, so %s is used as far as it is cached.", _describe(error), name)
+            return config.parent
+        return _download(name, approve, code)
+
+
+def _download(name: str, approve: Approval | None, code: bool) -> Path:
+    sizes = _sizes(name)
+    wanted = [path for path in sizes if _matches(path, WANTED) and not _matches(path, UNWANTED)]
+    weights = sum(sizes[path] for path in wanted if path.endswith(".safetensors"))
+    if not weights:
+        raise ModelError(f"{name} has no safetensors weights. Choose an MLX or original model.")
+    if approve:
+        config = next((c for c in ("config.json", "target/config.json") if c in sizes), None)
+        approve(read_config(Path(hub.hf_hub_download(name, config))) if config else {}, weights)
+    needed = sum(sizes[path] for path in wanted if not cached_file(name, path))
+    _check_disk(name, needed)
+    log.info("Downloading %s: %.2f GB", name, needed / 1e9)
+    return _snapshot(name, code, offline=False)
+
+
+def _delete_partial_files(name: str) -> None:
+    """Delete what a killed download of `name` left in the Hub's cache.
+
+    The Hub's client never resumes such a file. It holds a lock for each file that it is writing.
+    """
+    cache = Path(hub.constants.HF_HUB_CACHE)
+    with contextlib.suppress(OSError, errors.HFValidationError):
+        repository = repo_folder_name(repo_id=name, repo_type="model")
+        for partial in (cache / repository / "blobs").glob("*.incomplete"):
+            lock = cache / ".locks" / repository / f"{partial.name.split('.')[0]}.lock"
+            with contextlib.suppress(OSError), WeakFileLock(lock, timeout=0.1):
+                partial.unlink()
+
+
+def delete_own_partial_files() -> None:
+    """Delete the files that this process is downloading, just before it ends."""
+    open_files = []
+    for descriptor in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):  # such as the one that listed the folder
+            open_files.append(os.fstat(int(descriptor)))
+    for partial in Path(hub.constants.HF_HUB_CACHE).glob("*/blobs/*.incomplete"):
+        with contextlib.suppress(OSError):
+            if any(os.path.samestat(partial.stat(), status) for status in open_files):
+                partial.unlink()
 
 
 def fetch_head(name: str, target_config: Config, head_names: HeadNames) -> Path:
@@ -88,14 +143,12 @@ def fetch_head(name: str, target_config: Config, head_names: HeadNames) -> Path:
     downloaded.
     """
 
-    def cached(file: str) -> Path | None:
-        path = hub.try_to_load_from_cache(name, file)
-        return Path(path) if isinstance(path, str) else None
+    cached = functools.partial(cached_file, name)
 
     def head_shards() -> list[str]:
         config, index = cached("config.json"), cached(INDEX)
         if not (
-            config and index and same_size(original_config := read_json(config), target_config)
+            config and index and same_size(original_config := read_config(config), target_config)
         ):
             return []
         places = read_index(index)
@@ -103,12 +156,13 @@ def fetch_head(name: str, target_config: Config, head_names: HeadNames) -> Path:
 
     if find_local(name) or not is_hub_id(name):
         return fetch(name)
-    with (
-        _translate_errors(name),
-        contextlib.suppress(errors.OfflineModeIsEnabled, httpx2.TransportError),
-    ):
+    _delete_partial_files(name)
+    with _translate_errors(name):
         if not ((shards := head_shards()) and all(map(cached, shards))):
-            hub.HfApi().model_info(name)
+            try:
+                hub.HfApi().model_info(name)
+            except _HUB_FAILURES:
+                return fetch(name)  # it uses what is cached, or raises the error
             sizes = _sizes(name)
             for file in {"config.json", INDEX} & sizes.keys():
                 hub.hf_hub_download(name, file)
@@ -152,10 +206,25 @@ def _check_disk(name: str, needed: int) -> None:
         )
 
 
+def _describe(error: Exception) -> str:
+    """What the Hub answered, with its own explanation if it gave one."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return "The Hub cannot be reached"
+    status = error.response.status_code
+    answer = f"The Hub answered HTTP {status} {httpx2.codes.get_reason_phrase(status)}".strip()
+    return f"{answer} ({error.server_message[:300]})" if error.server_message else answer
+
+
+def _refusal(name: str, error: errors.HfHubHTTPError) -> ModelError:
+    status = error.response.status_code
+    otherwise = f"Wait a little. {RESUME_ADVICE}" if status >= 500 else ""
+    remedy = _REMEDIES.get(status, otherwise)
+    return ModelError(f"Cannot download {name}. {_describe(error)}. {remedy}".strip())
+
+
 @contextlib.contextmanager
 def _translate_errors(name: str) -> Iterator[None]:
     """Turn the Hub client's exceptions into ModelErrors that say what to do."""
-    resume_advice = "Run the command again to resume the download."
     try:
         yield
     except errors.GatedRepoError as error:
@@ -173,15 +242,13 @@ def _translate_errors(name: str) -> Iterator[None]:
             f"{name} is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it to download."
         ) from error
     except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        remedy = (
-            resume_advice if status >= 429 else "Check the name, and your access (`hf auth login`)."
-        )
-        raise ModelError(f"The Hub refused {name} (HTTP {status}). {remedy}") from error
+        raise _refusal(name, error) from error
     except (httpx2.HTTPError, errors.LocalEntryNotFoundError) as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):  # the Hub did answer
+            raise _refusal(name, error.__cause__) from error
         raise ModelError(
             f"{name} is not fully downloaded, and the Hub cannot be reached ({error}). "
-            f"{resume_advice}"
+            f"{RESUME_ADVICE}"
         ) from error
     except (OSError, RuntimeError, errors.XetDownloadError) as error:
-        raise ModelError(f"Cannot download {name}: {error}. {resume_advice}") from error
+        raise ModelError(f"Cannot download {name}: {error}. {RESUME_ADVICE}") from error

@@ -1,10 +1,18 @@
 """Prefixes are reused, within a budget, and never change the text."""
 
 import logging
+import random
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
-from mtplx.engine.caching.prefix_cache import MAX_STATES, STATE
+from mtplx.cache_store import CacheStore
+from mtplx.engine.caching.budget import MemoryBudget
+from mtplx.engine.caching.disk import DiskStore
+from mtplx.engine.caching.prefix_cache import MAX_STATES, STATE, PrefixCache
+from mtplx.engine.caching.prefix_tree import MAX_SHORT_NODES
+from mtplx.kernels.interface import Footprint, Snapshot
 from tests.support.conversations import OPTIONS, ask, turns, words
 from tests.support.models import (
     load,
@@ -44,7 +52,7 @@ def test_turns_edits_and_restarts(checkpoint, tmp_path, family, dtype, load, opt
     assert ask(model, turns(words(3, 6)), **margins) == 0
 
 
-def test_a_miss_is_logged_without_the_prompt(llama, caplog):
+def test_a_miss_or_a_partial_hit_is_logged_without_the_prompt(llama, caplog):
     caplog.set_level(logging.INFO, "mtplx")
     restart_prefix_cache(llama)
     for last in ("secret one", "secret two"):
@@ -54,6 +62,8 @@ def test_a_miss_is_logged_without_the_prompt(llama, caplog):
         f"differs from the nearest cached prompt at token {position}, in message 3" in caplog.text
     )
     assert "secret" not in caplog.text
+    outcomes = [line.split(":")[0] for line in caplog.messages if line.startswith("Prefix")]
+    assert outcomes == ["Prefix cache miss", "Prefix cache partial hit"]
 
 
 def test_snapshots_share_their_entries_and_are_thinned(checkpoint):
@@ -74,3 +84,78 @@ def test_snapshots_share_their_entries_and_are_thinned(checkpoint):
     )  # unshared, it would be over 15
     assert sum(name.endswith(STATE) for name in prefixes._memory) <= MAX_STATES + 2
     assert ask(model, turns(words(0), "ok", "A different second question.")) > 100
+
+
+@pytest.mark.parametrize(
+    ("family", "load"), [("llama", load), ("qwen3_5", load), ("gemma4_small", load_stock)]
+)
+def test_merged_turns_give_the_same_reply_after_a_restart(checkpoint, tmp_path, family, load):
+    model, texts = load(checkpoint(family)), [words(0, 50)]
+    restart_prefix_cache(model, tmp_path)
+    for turn in range(MAX_SHORT_NODES + 2):
+        model.generate(turns(*texts), **{**OPTIONS, "max_tokens": 3})
+        length = len(model.encode(turns(*texts)))
+        texts += ["ok", words(turn, 1)]
+    prefixes = restart_prefix_cache(model, tmp_path)
+    assert any(node.replaces for node in prefixes._nodes.values())
+    assert ask(model, turns(*texts)) >= length - len("assistant\n") - 1
+
+
+class TokenCache:
+    """A prefix cache whose entries and states are the tokens themselves, and so easy to check."""
+
+    def __init__(self, tokenizer, folder, stateful):
+        self.stateful = stateful
+        self.cache = PrefixCache(MemoryBudget(10**9, 0, Footprint(4, int(stateful))), tokenizer)
+        self.cache.attach(DiskStore(folder, "tokens", 10**9))
+
+    def store(self, tokens):
+        held = mx.array(np.array(tokens[:-1]))
+        state = {"sum": held.sum(keepdims=True)} if self.stateful else {}
+        self.cache.store(tokens, 1, lambda start: Snapshot({"tokens": held[start:]}, state))
+
+    def match(self, tokens):
+        hit = self.cache.match(tokens, 1)
+        parts = [run.entries["tokens"][: run.stop - run.start].tolist() for run in hit.runs]
+        assert [token for part in parts for token in part] == tokens[: hit.length]
+        if self.stateful and hit.length:
+            assert hit.state["sum"].item() == sum(tokens[: hit.length])
+        return hit
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_the_work_of_a_turn_does_not_grow_with_the_turns(llama, tmp_path, monkeypatch, stateful):
+    prefixes, tokens = TokenCache(llama.tokenizer, tmp_path, stateful), list(range(300))
+    file_uses, path = [], CacheStore.path
+    monkeypatch.setattr(CacheStore, "path", lambda *given: file_uses.append(0) or path(*given))
+    runs, uses = [], []
+    for turn in range(300):
+        tokens += [turn] * 6
+        runs.append(len(prefixes.match(tokens).runs))
+        prefixes.store(tokens)
+        for name in list(prefixes.cache.disk._pending_writes):
+            prefixes.cache.disk.wait(name)
+        uses.append(len(file_uses))
+    assert max(runs) <= MAX_SHORT_NODES + 2  # one more for each thousand tokens of context
+    assert uses[299] - uses[271] < 1.5 * (uses[38] - uses[10])
+    assert len(list(tmp_path.iterdir())) < 40
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_branches_survive_merges_and_restarts(llama, tmp_path, stateful):
+    chance, prefixes = random.Random(0), TokenCache(llama.tokenizer, tmp_path, stateful)
+    conversations = [list(range(300))]
+    for step in range(200):
+        tokens = chance.choice(conversations[-2:])
+        if step % 20 == 19:  # an earlier message is edited
+            tokens = tokens[: chance.randrange(280, len(tokens))]
+            conversations.append(tokens)
+        tokens += chance.choices(range(1000, 9000), k=chance.randrange(60, 90))
+        prefixes.match(tokens)
+        prefixes.store(tokens)
+        assert prefixes.match(tokens).length == len(tokens) - 1
+    prefixes.cache.close()
+    for each in (prefixes, TokenCache(llama.tokenizer, tmp_path, stateful)):
+        reused = [each.match(tokens).length + 1 == len(tokens) for tokens in conversations]
+        # A state is thinned out once a conversation has gone on from it.
+        assert all(reused[-2:] if stateful else reused)
