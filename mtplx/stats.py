@@ -138,6 +138,8 @@ class Result:
     stats: Stats
     stop_string: str | None = None
     logprobs: list[Logprob] = field(default_factory=list)
+    reasoning: str = ""  # `text` again, split at the reasoning block and without its markers
+    answer: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,4 +151,7 @@ class Piece:
     drafted: int = 0  # how many of the tokens, from the first, were accepted drafts
     drafted_length: int = 0  # the same, in characters of the text
     logprobs: tuple[Logprob, ...] = ()
+    reasoning: str = ""  # `text` again, split at the reasoning block and without its markers
+    answer: str = ""
+    is_reasoning: bool = False  # whether the reasoning block is open after this piece
     result: Result | None = None

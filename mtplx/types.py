@@ -21,6 +21,8 @@ MODEL_DRAFTERS = {
 # too, but pauses while drafting is slower than plain decoding. "live" chooses it adaptively.
 Steering = Literal["fixed", "guarded", "live"]
 FinishReason = Literal["stop", "length"]
+# Where a reply stands: its reasoning block may yet open, is open, or cannot open any more.
+ReasoningPhase = Literal["optional", "open", "closed"]
 Message = dict[str, Any]
 
 
@@ -130,5 +132,8 @@ class Options:
     ignore_eos: bool = False
     grammar: Grammar | None = None
     reasoning_budget: int = -1
+    # As the chat template's generation prompt leaves it. For a raw prompt it is None.
+    reasoning_phase: ReasoningPhase | None = None
+    may_reason_before_grammar: bool = False  # whether the model may open a block under a grammar
     logprobs: int | None = None  # how many alternatives to give with each token's own
     cache_prompt: bool = True

@@ -8,7 +8,13 @@ import click
 
 from mtplx.commands import shared
 from mtplx.commands.run import stream_reply
+from mtplx.stats import Result
 from mtplx.types import ContextError, Message
+
+
+def _as_message(reply: Result) -> Message:
+    content = reply.answer.lstrip() if reply.reasoning else reply.answer
+    return {"role": "assistant", "content": content, "reasoning_content": reply.reasoning.strip()}
 
 
 @shared.command(*shared.MODEL_SETTINGS)
@@ -21,8 +27,6 @@ def chat(system: str | None, **given: Any) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (line editing for input)
     model = shared.load(given)
-    from mtplx.replies import whole_reply
-
     initial_history: list[Message] = [{"role": "system", "content": system}] if system else []
     history = initial_history
     click.echo(f"{model.name}. /clear starts again; /exit leaves.", err=True)
@@ -38,9 +42,7 @@ def chat(system: str | None, **given: Any) -> None:
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                prompt = model.encode(messages)
-                reply = stream_reply(model, prompt)
-                history = [*messages, whole_reply(model.tokenizer, prompt, reply.text)]
+                history = [*messages, _as_message(stream_reply(model, messages))]
             except KeyboardInterrupt:
                 click.echo("\nStopped. That turn is forgotten.", err=True)
             except ContextError as error:

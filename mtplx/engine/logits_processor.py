@@ -36,6 +36,7 @@ class LogitsProcessor:
         options = request.options
         self._penalties, self._budget = options.penalties, options.reasoning_budget
         self._size, self._reasoning = vocabulary_size, reasoning
+        self._end_tokens = sorted(tokenizer.end_tokens)
         self._matcher = None
         if options.grammar:
             self._matcher = Matcher(options.grammar, tokenizer, vocabulary_size)
@@ -46,27 +47,32 @@ class LogitsProcessor:
     @property
     def constraint(self) -> Matcher | None:
         """The grammar, while it applies. It holds for the answer, and not for the reasoning."""
-        return None if self._reasoning().is_open else self._matcher
+        return self._matcher if self._reasoning().phase == "closed" else None
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Take a round's confirmed tokens, before the output processor has them."""
         reasoning = self._reasoning()
         for token in tokens:
-            reasoning = self._step(reasoning, token)
+            reasoning, is_allowed = self._step(reasoning, token)
+            if not is_allowed and token not in self._end_tokens:
+                raise OptionError(f"The grammar refused token {token}, which its mask allowed.")
             self._counts[token] += 1
         self._recent = [*self._recent, *tokens][-REPETITION_WINDOW:]
 
-    def _step(self, reasoning: ReasoningState, token: int) -> ReasoningState:
-        if self._matcher and not reasoning.is_open:
-            self._matcher.advance(token)
-        return reasoning.after(token)
+    def _step(self, before: ReasoningState, token: int) -> tuple[ReasoningState, bool]:
+        """The state after a token, and whether the grammar allows it. The grammar sees only the
+        tokens of the answer."""
+        after = before.after(token)
+        if self._matcher and after.phase == "closed" and not before.is_open:
+            return after, self._matcher.advance(token)
+        return after, True
 
     def may_mask(self, num_unconfirmed: int) -> bool:
         """Whether a row may need a mask, if up to this many unconfirmed tokens come before it."""
         reasoning = self._reasoning()
         if self._matcher:
             return True
-        if self._budget < 0 or (not reasoning.is_open and not num_unconfirmed):
+        if self._budget < 0 or reasoning.phase == "closed":
             return False
         return reasoning.num_tokens + num_unconfirmed >= self._budget
 
@@ -100,7 +106,7 @@ class LogitsProcessor:
         consumed = self._matcher.consumed if self._matcher else 0
         allowed = [self._allowed(reasoning)]
         for token in drafts:
-            reasoning = self._step(reasoning, token)
+            reasoning, _ = self._step(reasoning, token)  # no row counts after a refused draft
             allowed.append(self._allowed(reasoning))
         if self._matcher:
             self._matcher.rewind(consumed)
@@ -108,11 +114,20 @@ class LogitsProcessor:
 
     def _allowed(self, reasoning: ReasoningState) -> Any:
         """A boolean for each token of the vocabulary."""
-        if reasoning.is_open and 0 <= self._budget <= reasoning.num_tokens:
-            return np.arange(self._size) == reasoning.end_tokens[reasoning.num_end_tokens]
-        if self._matcher and not reasoning.is_open:
-            return self._matcher.allowed()
-        return np.ones(self._size, bool)
+        is_over_budget = reasoning.is_open and 0 <= self._budget <= reasoning.num_tokens
+        is_opening = reasoning.phase == "optional" and reasoning.num_matched > 0
+        if is_over_budget or (self._matcher and is_opening):
+            return np.arange(self._size) == reasoning.next_marker_token
+        if not self._matcher:
+            return np.ones(self._size, bool)
+        if reasoning.is_open:  # the reply may not end before it has an answer
+            allowed = np.ones(self._size, bool)
+            allowed[[token for token in self._end_tokens if token < self._size]] = False
+            return allowed
+        allowed = self._matcher.allowed()
+        if reasoning.phase == "optional":
+            allowed[reasoning.next_marker_token] = True
+        return allowed
 
 
 def _bias_vector(penalties: Penalties, size: int) -> mx.array | None:

@@ -67,6 +67,10 @@ class Tokenizer:
         return str(self.wrapped.chat_template or "")
 
     @functools.cached_property
+    def added_tokens(self) -> frozenset[int]:
+        return frozenset(self.wrapped.added_tokens_decoder)
+
+    @functools.cached_property
     def turn_token(self) -> int | None:
         """The special token that starts the assistant's message, and often every message."""
         try:
@@ -77,9 +81,7 @@ class Tokenizer:
             opening = self.encode(self.render(messages).removeprefix(closed), False)
         except Exception:  # a template that fails here gives no message boundaries
             return None
-        return next(
-            (token for token in opening if token in self.wrapped.added_tokens_decoder), None
-        )
+        return next((token for token in opening if token in self.added_tokens), None)
 
     def encode(self, text: str, special_tokens: bool = True, window: int = 0) -> list[int]:
         """Tokenize `text`.

@@ -1,17 +1,14 @@
 """Split a reply into reasoning, text and tool calls as it streams."""
 
-from collections.abc import Sequence
 from functools import partial
 
-from mtplx.engine.output.reasoning import state_after_prompt
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies.reader import Event, Parsing, Reader
 from mtplx.replies.tool_formats import JSON_CALLS, Schemas, tool_format_of
-from mtplx.types import Message
 
 
 class ReplyParser:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], schemas: Schemas) -> None:
+    def __init__(self, tokenizer: Tokenizer, is_reasoning: bool, schemas: Schemas) -> None:
         """`schemas` holds the tools that may be called.
 
         If it is empty, tool calls are left as text.
@@ -19,7 +16,7 @@ class ReplyParser:
         self._reader, self._schemas = Reader(), schemas
         self._tool_format = tool_format_of(tokenizer.template) or JSON_CALLS
         self._opener, self._closer = tokenizer.wrapped.think_start, tokenizer.wrapped.think_end
-        self._parser = self._parse(state_after_prompt(prompt, tokenizer).is_open)
+        self._parser = self._parse(is_reasoning)
 
     def feed(self, text: str, last: bool = False) -> list[Event]:
         """Add the next chunk of the reply, and return the events that it completes."""
@@ -55,12 +52,3 @@ class ReplyParser:
                 yield from reader.skip_space()
         trailing, reader.pending_space = reader.pending_space, ""
         reader.emit("text", trailing)
-
-
-def whole_reply(tokenizer: Tokenizer, prompt: Sequence[int], text: str) -> Message:
-    """Split a finished reply into reasoning and content, as a message for the chat history."""
-    events = ReplyParser(tokenizer, prompt, {}).feed(text, last=True)
-    reasoning, content = (
-        "".join(e.text for e in events if e.kind == k) for k in ("reasoning", "text")
-    )
-    return {"role": "assistant", "content": content, "reasoning_content": reasoning}

@@ -19,9 +19,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mtplx.server.anthropic import Messages
 from mtplx.server.guards import Access, parse_body, read_body
 from mtplx.server.openai import ChatCompletions, Completions
+from mtplx.server.prepare import count_tokens, prepare
 from mtplx.server.protocol import Failure, Json, ProtocolHandler
 from mtplx.server.responses import Responses
-from mtplx.server.service import PreparedRequest, Reply, Service, failure_of
+from mtplx.server.service import Reply, Service, failure_of
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +127,8 @@ async def _generate(service: Service, handler: ProtocolHandler, request: Request
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    prepared: PreparedRequest = await asyncio.to_thread(service.prepare, handler)
-    reply = Reply(service, handler, prepared, disconnect)
+    job = await asyncio.to_thread(prepare, service.model, handler)
+    reply = Reply(service, handler, job, disconnect)
     if handler.stream:
         return StreamingResponse(
             reply.sse_events(), media_type="text/event-stream", headers=STREAM_HEADERS
@@ -136,12 +137,12 @@ async def _generate(service: Service, handler: ProtocolHandler, request: Request
         pass
     if reply.failure:
         return _error_response(request.url.path, reply.failure)
-    assert prepared.job.output.result
-    return _json(handler.whole(prepared.job.output.result))
+    assert job.output.result
+    return _json(handler.whole(job.output.result))
 
 
 async def _count_tokens(service: Service, handler: ProtocolHandler, request: Request) -> Response:
-    return _json({"input_tokens": await asyncio.to_thread(service.count, handler)})
+    return _json({"input_tokens": await asyncio.to_thread(count_tokens, service.model, handler)})
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:

@@ -12,6 +12,7 @@ import pydantic
 
 from mtplx.files import suggestion
 from mtplx.models.tokenizer import Tokenizer
+from mtplx.replies import ReplyParser
 from mtplx.replies.reader import Event
 from mtplx.server.conversation import Conversation
 from mtplx.stats import Piece, Result, Stats
@@ -121,6 +122,8 @@ class ProtocolHandler(ABC):
         self.tokenizer, self.created = tokenizer, int(time.time())
         self.blocks: list[Block] = []
         self.prompt_tokens = 0
+        self.parser: ReplyParser | None = None  # a raw prompt has none
+        self.forced = ""  # the start of a forced tool call, which comes before the reply
         self.overrides: Json = {key: body.get(key) for key in SHARED_KEYS}
         if "repetition_penalty" not in body:
             self.overrides["repetition_penalty"] = body.get("repeat_penalty")  # llama.cpp's name
@@ -143,6 +146,15 @@ class ProtocolHandler(ABC):
     def set_max_tokens(self, *limits: Any) -> None:
         """Use the first of `limits` that is set. None and -1 mean that it is not."""
         self.overrides["max_tokens"] = next((n for n in limits if n not in (None, -1)), None)
+
+    def encode(self, piece: Piece) -> str:
+        """Parse one piece of the reply, and return its server-sent events."""
+        text, self.forced = self.forced + piece.text, ""
+        if self.parser:
+            events = self.parser.feed(text, last=piece.result is not None)
+        else:
+            events = [Event("text", text)]
+        return "".join(self.encode_events([event for event in events if event.text], piece))
 
     def encode_events(self, events: list[Event], piece: Piece) -> Iterable[str]:
         """Add the reply parser's events to `blocks`, and yield the server-sent events for them."""

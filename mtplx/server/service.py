@@ -4,31 +4,20 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NamedTuple
 
 from mtplx.engine.job import Job
 from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.engine.scheduling.thread import EngineThread, IdleUnload
 from mtplx.model import Model
-from mtplx.replies import ReplyParser
-from mtplx.replies.reader import Event
-from mtplx.server.conversation import Conversation, Rendered, render
 from mtplx.server.guards import RequestRejected
 from mtplx.server.metrics import Metrics
-from mtplx.server.protocol import SPECULATIVE_KEYS, Failure, ProtocolHandler
-from mtplx.settings.sources import from_request
+from mtplx.server.protocol import Failure, ProtocolHandler
 from mtplx.stats import Piece
 from mtplx.types import BusyError, ClusterError, ContextError, MtplxError
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
-_REQUEST_FIELDS = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
-
-
-def _request_field(setting: str) -> str:
-    """What a request calls a setting, for error messages."""
-    return _REQUEST_FIELDS.get(setting, setting)
 
 
 def failure_of(error: Exception) -> Failure:
@@ -42,12 +31,6 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, MtplxError):
         return Failure(429 if isinstance(error, BusyError) else 400, str(error))
     return Failure(500, f"The server failed ({type(error).__name__}). Its log has the details.")
-
-
-class PreparedRequest(NamedTuple):
-    job: Job
-    parser: ReplyParser | None  # None for a raw prompt
-    forced: str  # the start of a forced tool call, which the parser must see before the reply
 
 
 class Service:
@@ -67,42 +50,6 @@ class Service:
         if model.load_config.communicator:
             model.load_config.communicator.on_failure.append(self.engine_thread.abandon)
 
-    def encode(self, handler: ProtocolHandler) -> tuple[list[int], Rendered]:
-        """Tokenize the prompt, after rendering the chat template if it is a conversation."""
-        prompt, window = handler.prompt, self.model.context_window
-        if isinstance(prompt, Conversation):
-            rendered = render(prompt, self.tokenizer)
-            return self.tokenizer.encode(rendered.text, False, window), rendered
-        tokens = self.tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt
-        return tokens, Rendered("", "", None)
-
-    def count(self, handler: ProtocolHandler) -> int:
-        """The number of tokens in the prompt.
-
-        It is an estimate if the prompt is many times too long.
-        """
-        try:
-            return len(self.encode(handler)[0])
-        except ContextError as error:
-            return error.tokens
-
-    def prepare(self, handler: ProtocolHandler) -> PreparedRequest:
-        """Validate and tokenize a request, and create its job.
-
-        This is slow, so call it outside the event loop.
-        """
-        given = from_request(handler.overrides, _request_field)
-        tokens, rendered = self.encode(handler)
-        handler.prompt_tokens = len(tokens)
-        if rendered.forced:
-            forced = {"grammar": None, "json_schema": rendered.grammar}
-            given = from_request(handler.overrides | forced, _request_field)
-        job = self.model.new_job(tokens, self.model.options_for(given))
-        if not isinstance(chat := handler.prompt, Conversation):
-            return PreparedRequest(job, None, "")
-        schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
-        return PreparedRequest(job, ReplyParser(self.tokenizer, tokens, schemas), rendered.forced)
-
 
 class Reply:
     """Submits a job to the engine thread, and receives its output on the event loop.
@@ -114,15 +61,14 @@ class Reply:
         self,
         service: Service,
         handler: ProtocolHandler,
-        prepared: PreparedRequest,
+        job: Job,
         disconnect: Callable[[], Awaitable[None]],
     ) -> None:
         self._service, self._handler = service, handler
-        self._parser, self._unparsed = prepared.parser, prepared.forced
         self._updates: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self.failure: Failure | None = None
-        self._job = prepared.job
+        self._job = job
         service.engine_thread.submit(self._job, self._deliver)
         self._disconnect_task = asyncio.ensure_future(disconnect())
         self._disconnect_task.add_done_callback(lambda _: self._finish())
@@ -162,7 +108,7 @@ class Reply:
                         self.failure = failure_of(update) if update else Failure(499, "Cancelled.")
                         yield "".join(handler.streamed_error(self.failure))
                         return
-                    text = self._encode(update)
+                    text = handler.encode(update)
                     if update.result:
                         yield text + "".join(handler.closing(update.result))
                         return
@@ -171,12 +117,3 @@ class Reply:
                     deadline = self._loop.time() + KEEP_ALIVE_SECONDS
         finally:
             self._disconnect_task.cancel()
-
-    def _encode(self, piece: Piece) -> str:
-        """Parse one piece of the reply, and return its server-sent events."""
-        text, self._unparsed = self._unparsed + piece.text, ""
-        if self._parser:
-            events = self._parser.feed(text, last=piece.result is not None)
-        else:
-            events = [Event("text", text)]
-        return "".join(self._handler.encode_events([e for e in events if e.text], piece))

@@ -1,8 +1,9 @@
 """Turns a sequence's tokens into text and statistics. It never touches an array."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mtplx.engine.output.reasoning import state_after_prompt
+from mtplx.engine.output.reasoning import ReasoningState, initial_state
 from mtplx.engine.output.text import Detokenizer, StopStrings
 from mtplx.engine.request import Request
 from mtplx.models.tokenizer import Tokenizer
@@ -21,6 +22,18 @@ class RoundTokens(NamedTuple):
     time: float
 
 
+class _Text(NamedTuple):
+    """Text that is ready to send, and the same text as reasoning or answer, less any marker."""
+
+    whole: str = ""
+    reasoning: str = ""
+    answer: str = ""
+
+
+def _join(texts: list[_Text]) -> _Text:
+    return _Text(*map("".join, zip(*texts, strict=True)))
+
+
 class OutputProcessor:
     """`append` is quick, and is called as soon as a round ends. `take_pieces` does the rest of the
     work, and can wait until the device has been given the next round."""
@@ -28,16 +41,18 @@ class OutputProcessor:
     def __init__(self, request: Request, tokenizer: Tokenizer, stats: Stats) -> None:
         options = request.options
         self.stats = stats
-        self.reasoning = state_after_prompt(request.prompt, tokenizer, bool(options.grammar))
+        self.reasoning = initial_state(request, tokenizer)
         self.result: Result | None = None
         self._end_tokens = request.end_tokens
         self._detokenizer = Detokenizer(tokenizer, request.prompt)
         self._stop_strings = StopStrings(options.stop)
         self._started: float | None = None
-        # Each round, and for each of its tokens whether it is part of the reasoning.
-        self._unprocessed: list[tuple[RoundTokens, list[bool]]] = []
+        self._end_marker = tokenizer.wrapped.think_end or ""
+        self._undecided = ""  # text that may be part of a marker, or white space before one
+        # Each round, with the state before its first token and after each of its tokens.
+        self._unprocessed: list[tuple[RoundTokens, list[ReasoningState]]] = []
         self._tokens: list[int] = []
-        self._texts: list[str] = []
+        self._texts: list[_Text] = []
         self._logprobs: list[Logprob] = []
 
     def start(self, time: float, cached_tokens: int) -> None:
@@ -48,59 +63,82 @@ class OutputProcessor:
             self.stats.cached_tokens = cached_tokens
 
     def append(self, added: RoundTokens) -> None:
-        in_reasoning = []
-        for token in added.tokens:
-            in_reasoning.append(self.reasoning.is_open)
-            self.reasoning = self.reasoning.after(token)
-        self._unprocessed.append((added, in_reasoning))
+        states = list(accumulate(added.tokens, ReasoningState.after, initial=self.reasoning))
+        self.reasoning = states[-1]
+        self._unprocessed.append((added, states))
 
     def take_pieces(self) -> list[Piece]:
         """A piece for each round since the last call. Tokens after a stop string are dropped."""
         unprocessed, self._unprocessed = self._unprocessed, []
         return [self._process(*each) for each in unprocessed if not self.result]
 
-    def _process(self, added: RoundTokens, in_reasoning: list[bool]) -> Piece:
+    def _process(self, added: RoundTokens, states: list[ReasoningState]) -> Piece:
         texts, stop_strings = [], self._stop_strings
-        for token, is_reasoning in zip(added.tokens, in_reasoning, strict=True):
-            texts.append(self._text_of(token, is_reasoning))
+        for token, (before, after) in zip(added.tokens, pairwise(states), strict=True):
+            texts.append(self._text_of(token, before, after))
             if stop_strings.matched:
                 break
-        if added.finish_reason and not stop_strings.matched:
-            texts[-1] += stop_strings.add(self._detokenizer.flush()) + stop_strings.flush()
-        finish_reason = "stop" if stop_strings.matched else added.finish_reason
         tokens, logprobs = added.tokens[: len(texts)], added.logprobs[: len(texts)]
-        accepted = min(added.accepted, len(tokens))
+        state = states[len(tokens)]
+        if added.finish_reason and not stop_strings.matched:
+            texts[-1] = _join([texts[-1], self._flush(state)])
+        finish_reason = "stop" if stop_strings.matched else added.finish_reason
+        accepted, text = min(added.accepted, len(tokens)), _join(texts)
         self._tokens += tokens
-        self._texts += texts
+        self._texts.append(text)
         self._logprobs += logprobs
         self._count(added, len(tokens), accepted)
         if finish_reason:
-            self.result = Result(
-                text="".join(self._texts),
-                tokens=self._tokens,
-                finish_reason=finish_reason,
-                stats=self.stats,
-                stop_string=stop_strings.matched,
-                logprobs=self._logprobs,
-            )
+            self.result = self._result(finish_reason)
         return Piece(
-            text="".join(texts),
+            text=text.whole,
             tokens=tuple(tokens),
             drafted=accepted,
-            drafted_length=sum(map(len, texts[:accepted])),
+            drafted_length=len(_join(texts[:accepted]).whole),
             logprobs=logprobs,
+            reasoning=text.reasoning,
+            answer=text.answer,
+            is_reasoning=state.is_open,
             result=self.result,
         )
 
-    def _text_of(self, token: int, is_reasoning: bool) -> str:
+    def _result(self, finish_reason: FinishReason) -> Result:
+        text = _join(self._texts)
+        return Result(
+            text=text.whole,
+            tokens=self._tokens,
+            finish_reason=finish_reason,
+            stats=self.stats,
+            stop_string=self._stop_strings.matched,
+            logprobs=self._logprobs,
+            reasoning=text.reasoning,
+            answer=text.answer,
+        )
+
+    def _text_of(self, token: int, before: ReasoningState, after: ReasoningState) -> _Text:
         if token in self._end_tokens:
-            return ""
-        text = self._detokenizer.add(token)
-        if not is_reasoning:
-            return self._stop_strings.add(text)
+            return _Text()
+        if before.is_open:
+            self.stats.reasoning_tokens += 1
+        self._undecided += self._detokenizer.add(token)
+        if after.phase == "optional" or after.num_matched:
+            return _Text()
+        text, self._undecided = self._undecided, ""
+        if before.is_open:
+            return _Text(text, text if after.is_open else text.removesuffix(self._end_marker))
+        if after.is_open:  # the start marker
+            return _Text(text)
         # A stop string ends the answer, not the reasoning before it.
-        self.stats.reasoning_tokens += 1
-        return self._stop_strings.flush() + text
+        text = self._stop_strings.add(text)
+        return _Text(text, answer=text)
+
+    def _flush(self, state: ReasoningState) -> _Text:
+        """All that is still held back when the reply ends."""
+        text = self._undecided + self._detokenizer.flush()
+        if state.is_open:
+            return _Text(text, reasoning=text)
+        text = self._stop_strings.add(text) + self._stop_strings.flush()
+        return _Text(text, answer=text)
 
     def _count(self, added: RoundTokens, emitted: int, accepted: int) -> None:
         assert self._started is not None

@@ -1,36 +1,72 @@
-"""Whether a reply is inside its reasoning block."""
+"""Whether a reply is inside its reasoning block. This is decided here and nowhere else.
 
-from collections.abc import Sequence
+A reply has at most one block, at its start. After that, a marker is only more text.
+"""
+
 from typing import NamedTuple
 
+from mtplx.engine.request import Request
 from mtplx.models.tokenizer import Tokenizer
+from mtplx.types import ReasoningPhase
 
-LOOKBACK_TOKENS = 8  # a template that opens the reasoning block does so within this many tokens
+MAX_LEADING_BLANKS = 4  # tokens of white space that may come before the start marker
 
 
 class ReasoningState(NamedTuple):
-    start_token: int | None  # None once no block can be opened any more
-    end_tokens: tuple[int, ...]
-    is_open: bool = False
-    num_tokens: int = 0  # written inside the block, which the reasoning budget limits
-    num_end_tokens: int = 0  # how many of `end_tokens` have just been written
+    tokenizer: Tokenizer
+    phase: ReasoningPhase
+    num_tokens: int = 0  # written in this phase; the reasoning budget limits those of the block
+    num_matched: int = 0  # how many tokens of the next marker have just been written
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase == "open"
+
+    @property
+    def next_marker_token(self) -> int:
+        """The token that goes on with the marker that ends this phase."""
+        return self._marker[self.num_matched]
+
+    @property
+    def _marker(self) -> tuple[int, ...]:
+        wrapped = self.tokenizer.wrapped
+        return tuple(wrapped.think_end_tokens if self.is_open else wrapped.think_start_tokens)
 
     def after(self, token: int) -> "ReasoningState":
-        if not self.is_open:
-            return self._replace(is_open=True) if token == self.start_token else self
-        is_next_end_token = token == self.end_tokens[self.num_end_tokens]
-        num_end_tokens = self.num_end_tokens + 1 if is_next_end_token else 0
-        if num_end_tokens == len(self.end_tokens):
-            return self._replace(is_open=False, num_end_tokens=0)
-        return self._replace(num_tokens=self.num_tokens + 1, num_end_tokens=num_end_tokens)
+        if self.phase == "closed":
+            return self
+        num_tokens = self.num_tokens + 1
+        if token == self.next_marker_token:
+            if self.num_matched + 1 == len(self._marker):
+                return ReasoningState(self.tokenizer, "closed" if self.is_open else "open")
+            return self._replace(num_tokens=num_tokens, num_matched=self.num_matched + 1)
+        if self.is_open:
+            num_matched = 1 if token == self._marker[0] else 0
+            return self._replace(num_tokens=num_tokens, num_matched=num_matched)
+        may_be_blank = not self.num_matched and num_tokens <= MAX_LEADING_BLANKS
+        if may_be_blank and not self.tokenizer.decode([token]).strip():
+            return self._replace(num_tokens=num_tokens)
+        return ReasoningState(self.tokenizer, "closed")
 
 
-def state_after_prompt(
-    prompt: Sequence[int], tokenizer: Tokenizer, has_grammar: bool = False
-) -> ReasoningState:
-    start = tokenizer.wrapped.think_start_tokens
-    state = ReasoningState(start[0] if start else None, tokenizer.wrapped.think_end_tokens or ())
-    for token in prompt[-LOOKBACK_TOKENS:]:
-        state = state.after(token)
-    # A grammar holds for all that is outside the reasoning, and there a marker is only more text.
-    return state._replace(num_tokens=0, start_token=None if has_grammar else state.start_token)
+def initial_state(request: Request, tokenizer: Tokenizer) -> ReasoningState:
+    options = request.options
+    if not tokenizer.wrapped.has_thinking:
+        return ReasoningState(tokenizer, "closed")
+    phase = options.reasoning_phase or _phase_after_raw_prompt(request.prompt, tokenizer)
+    if phase == "optional" and options.grammar and not options.may_reason_before_grammar:
+        phase = "closed"
+    return ReasoningState(tokenizer, phase)
+
+
+def _phase_after_raw_prompt(prompt: tuple[int, ...], tokenizer: Tokenizer) -> ReasoningPhase:
+    """A marker counts only if no other added token, such as the end of a turn, follows it."""
+    start, end = tokenizer.wrapped.think_start_tokens, tokenizer.wrapped.think_end_tokens
+    markers: list[tuple[tuple[int, ...], ReasoningPhase]] = [(start, "open"), (end, "closed")]
+    for stop in range(len(prompt), 0, -1):
+        for marker, phase in markers:
+            if prompt[max(0, stop - len(marker)) : stop] == marker:
+                return phase
+        if prompt[stop - 1] in tokenizer.added_tokens:
+            break
+    return "optional"

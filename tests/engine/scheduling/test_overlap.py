@@ -106,7 +106,7 @@ def test_running_ahead_does_not_overrun_the_reasoning_budget(stock, budget):
     options = {"reasoning_budget": budget, "logit_bias": {tiny.THINK: 50}, "depth": 0}
     result = stock().generate([1, 2], max_tokens=budget + 4, **options)
     opened = [tiny.THINK] * (1 + budget)
-    assert result.tokens == [*opened, tiny.UNTHINK, tiny.THINK, tiny.UNTHINK]
+    assert result.tokens == [*opened, tiny.UNTHINK, tiny.THINK, tiny.THINK]
 
 
 GENERIC = {
