@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from mtplx.replies.reader import Event
+from mtplx.replies.cursor import Event
 from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.protocol import (
     Block,

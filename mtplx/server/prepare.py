@@ -3,6 +3,7 @@
 from mtplx.engine.job import Job
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
+from mtplx.replies.tool_formats import JSON_CALLS, tool_format_of
 from mtplx.server.conversation import Conversation, Rendered, render
 from mtplx.server.protocol import SPECULATIVE_KEYS, ProtocolHandler
 from mtplx.settings.sources import from_request
@@ -44,6 +45,7 @@ def prepare(model: Model, handler: ProtocolHandler) -> Job:
     job = model.new_job(tokens, model.options_for(given))
     if isinstance(chat := handler.prompt, Conversation):
         schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
-        handler.parser = ReplyParser(model.tokenizer, job.output.reasoning.is_open, schemas)
+        tool_format = tool_format_of(model.tokenizer.template) or JSON_CALLS
+        handler.parser = ReplyParser(tool_format.notations, schemas)
         handler.forced = rendered.forced
     return job

@@ -5,7 +5,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic
@@ -13,7 +13,7 @@ import pydantic
 from mtplx.files import suggestion
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies import ReplyParser
-from mtplx.replies.reader import Event
+from mtplx.replies.cursor import Event
 from mtplx.server.conversation import Conversation
 from mtplx.stats import Piece, Result, Stats
 from mtplx.types import Grammar, OptionError
@@ -149,11 +149,10 @@ class ProtocolHandler(ABC):
 
     def encode(self, piece: Piece) -> str:
         """Parse one piece of the reply, and return its server-sent events."""
-        text, self.forced = self.forced + piece.text, ""
+        events = [Event("text", piece.text)]
         if self.parser:
-            events = self.parser.feed(text, last=piece.result is not None)
-        else:
-            events = [Event("text", text)]
+            answer, self.forced = self.forced + piece.answer, ""
+            events = self.parser.feed(replace(piece, answer=answer))
         return "".join(self.encode_events([event for event in events if event.text], piece))
 
     def encode_events(self, events: list[Event], piece: Piece) -> Iterable[str]:

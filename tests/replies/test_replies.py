@@ -2,16 +2,16 @@
 
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtplx.models.tokenizer import Tokenizer
-from mtplx.replies import ReplyParser
 from mtplx.server.conversation import Conversation, Tool, render, tool_call
-from tests.support import tiny
+from mtplx.stats import Piece
+from tests.support import parsing, tiny
+from tests.support.parsing import parser
 
 PROPERTIES = {
     "path": {"type": "string"},
@@ -38,42 +38,17 @@ CALLS = {
 }  # fmt: skip
 
 
-def markers(template):
-    return (
-        ("<|channel>thought", "<channel|>")
-        if "<|tool_call>" in template
-        else ("<think>", "</think>")
-    )
-
-
-def parser(template, schemas=SCHEMAS):
-    start, end = markers(template)
-    wrapped = SimpleNamespace(
-        think_start=start, think_end=end, think_start_tokens=(1,), think_end_tokens=(2,)
-    )
-    return ReplyParser(SimpleNamespace(template=template, wrapped=wrapped), [], schemas)
-
-
 def parse(template, pieces, schemas=SCHEMAS):
-    reader = parser(template, schemas)
-    events = [event for piece in pieces for event in reader.feed(piece)] + reader.feed(
-        "", last=True
-    )
-    return [
-        (kind, "".join(e.text for e in run))
-        for kind, run in itertools.groupby(events, lambda e: e.kind)
-    ]
+    return parsing.parse(template, pieces, schemas)
 
 
 @pytest.mark.parametrize("template", CALLS)
 def test_each_notation_cut_everywhere(template):
-    start, end = markers(template)
-    text = f"{start}\nHmm < 2.\n{end}\n\nI will <edit>.\n\n{CALLS[template]}\n{CALLS[template]}"
+    text = f"\n\nI will <edit>.\n\n{CALLS[template]}\n{CALLS[template]}"
     whole = parse(template, [text])
     decoded = [(kind, json.loads(value) if kind == "arguments" else value) for kind, value in whole]
     assert decoded == [
-        ("reasoning", "Hmm < 2."),
-        ("text", "I will <edit>."),
+        ("text", "\n\nI will <edit>."),
         *[("call", "edit"), ("arguments", ARGUMENTS)] * 2,
     ]
     assert parse(template, text) == whole
@@ -84,7 +59,9 @@ def test_each_notation_cut_everywhere(template):
 @pytest.mark.parametrize("template", [name for name in CALLS if "last" not in name])
 def test_arguments_stream_and_a_cut_call_is_not_valid_json(template):
     text = CALLS[template][: CALLS[template].index("é") + 1]
-    assert "é" in "".join(event.text for event in parser(template).feed(text))
+    assert "é" in "".join(
+        event.text for event in parser(template, SCHEMAS).feed(Piece(answer=text))
+    )
     with pytest.raises(ValueError):
         json.loads(parse(template, [text])[-1][1])
 
