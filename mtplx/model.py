@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from mtplx.chat.conversation import text_of
+from mtplx.chat.format import ChatFormat
 from mtplx.engine.caching.budget import MemoryBudget, plan_budget
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.caching.key import prompt_cache_key
@@ -30,7 +32,7 @@ from mtplx.settings import sources
 from mtplx.settings.profiles import Setup
 from mtplx.settings.schema import GenerationSettings
 from mtplx.stats import Piece, Result
-from mtplx.types import Message, ModelError, Options
+from mtplx.types import Message, ModelError, OptionError, Options
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,7 @@ class Model:
         _check_unchanged(self.files, self._identity)
         self.tokenizer, self.platform = loaded.tokenizer, loaded.platform
         self.budget = self._plan_budget(self.files, loaded)
+        self.chat_format = ChatFormat.probe(self.tokenizer)
         self.context_window = self.budget.context_window(
             self.files.context_window, self.settings.context_window
         )
@@ -225,7 +228,13 @@ class Model:
             return self.tokenizer.encode(prompt, window=self.context_window)
         if not isinstance(prompt, str) and all(isinstance(item, int) for item in items):
             return list(items)
-        return self.tokenizer.encode_chat(items, self.context_window)
+        if isinstance(prompt, str):
+            items = [{"role": "user", "content": prompt}]
+        if not all(isinstance(message, dict) for message in items):
+            raise OptionError("A prompt is text, a list of messages or a list of token ids.")
+        messages = [{**message, "content": text_of(message.get("content"))} for message in items]
+        text = self.tokenizer.render(messages, self.chat_format.reasoning_variables(None))
+        return self.tokenizer.encode(text, False, self.context_window)
 
     def new_job(self, prompt: Sequence[int], options: Options) -> Job:
         """Check a request, and make it ready for a `Batcher`."""

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mtplx.settings.schema import SETTINGS
-from tests.support import tiny
+from tests.support import templates, tiny
 from tests.support.models import load
 
 # Tests of exact equality need operations that round alike in a pass of any size. Metal's do not.
@@ -68,3 +68,9 @@ def cli(config):
         return result
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny model behind each of `templates.ALL`."""
+    return functools.cache(lambda name: templates.load(name, tmp_path_factory.mktemp("chat")))

@@ -78,13 +78,15 @@ def _prompts(model: Model, user_prompts: Sequence[Prompt]) -> Prompts:
     """The source of prompts: the user's that are short enough, or else the built-in ones."""
     tokenizer = model.tokenizer
     if not user_prompts:
-        if not tokenizer.template:
+        if not tokenizer.wrapped.has_chat_template:
             raise OptionError(f"{model.name} has no chat template, so give it --prompts of text.")
         return functools.partial(prompts.built_in, tokenizer)
     longest, fitting = min(MAX_PROMPT_TOKENS, model.context_window - 3), []
     for prompt in user_prompts:
         try:
-            fitting.append(tuple(model.encode(prompt.content, raw=not tokenizer.template)))
+            fitting.append(
+                tuple(model.encode(prompt.content, raw=not tokenizer.wrapped.has_chat_template))
+            )
         except ContextError:
             continue
     fitting = [tokens for tokens in fitting if len(tokens) <= longest]

@@ -178,7 +178,7 @@ def built_in(tokenizer: Tokenizer, seed: int, held_out: bool) -> Iterator[list[i
     for number, messages in enumerate(_built_in(words or ["things"], seed)):
         if (zlib.crc32(json.dumps(messages[-1]).encode()) % HELD_OUT_EVERY == 0) == held_out:
             # Thinking is off for half, or a reasoning model would never reach its answer.
-            text = tokenizer.render(messages, effort="none" if number % 2 else None)
+            text = tokenizer.render(messages, {"enable_thinking": False} if number % 2 else None)
             yield tokenizer.encode(text, special_tokens=False)
 
 

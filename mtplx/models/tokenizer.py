@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,6 @@ from typing import Any
 from mtplx.types import ContextError, Message, ModelError, OptionError
 
 MAX_TYPICAL_TOKEN_LENGTH = 8  # characters
-# For each reasoning effort, the values to look for in a template, nearest first.
-EFFORTS = {
-    "minimal": ("minimal", "low", "medium", "high"),
-    "low": ("low", "medium", "high"),
-    "medium": ("medium", "high"),
-    "high": ("high", "xhigh", "max"),
-    "xhigh": ("xhigh", "max", "high"),
-    "max": ("max", "xhigh", "high"),
-}
 
 
 def _backend_for(wrapped: Any) -> Any:
@@ -60,13 +50,6 @@ class Tokenizer:
         return cls(wrapped)
 
     @functools.cached_property
-    def template(self) -> str:
-        """The chat template's source. For a few models it is a Python module of mlx-lm's."""
-        if function := self.wrapped._chat_template:
-            return inspect.getsource(sys.modules[function.__module__])
-        return str(self.wrapped.chat_template or "")
-
-    @functools.cached_property
     def added_tokens(self) -> frozenset[int]:
         return frozenset(self.wrapped.added_tokens_decoder)
 
@@ -76,7 +59,7 @@ class Tokenizer:
         try:
             messages = [{"role": "user", "content": "x"}]
             closed = self.wrapped.apply_chat_template(
-                messages, tokenize=False, **self._reasoning_variables(None)
+                messages, tokenize=False, reasoning_effort="medium"
             )
             opening = self.encode(self.render(messages).removeprefix(closed), False)
         except Exception:  # a template that fails here gives no message boundaries
@@ -107,7 +90,6 @@ class Tokenizer:
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any] | None = None,
-        effort: str | None = None,
         tools: Sequence[Any] | None = None,
     ) -> str:
         """A conversation in the model's chat template, up to where the reply begins."""
@@ -118,7 +100,7 @@ class Tokenizer:
         # These are transformers' own arguments, not the template's variables.
         reserved = inspect.signature(self.wrapped._tokenizer.apply_chat_template).parameters
         given = {name: value for name, value in (variables or {}).items() if name not in reserved}
-        settings = {**self._reasoning_variables(effort), **given, "tools": tools, "tokenize": False}
+        settings = {"reasoning_effort": "medium", **given, "tools": tools, "tokenize": False}
         if self.wrapped._chat_template:  # mlx-lm's template for DeepSeek-V3.2 takes only these
             settings = {
                 k: settings[k] for k in settings.keys() & {"enable_thinking", "tools", "tokenize"}
@@ -134,18 +116,19 @@ class Tokenizer:
         except Exception as error:  # a template is a program, and can fail in any way
             raise OptionError(f"The model's chat template refused the messages: {error}") from error
 
-    def _reasoning_variables(self, effort: str | None) -> dict[str, Any]:
-        """Template variables for the nearest reasoning effort that the template names."""
-        effort = (effort or "medium").lower()
-        if effort == "none":
-            return {"enable_thinking": False}
-        if effort not in EFFORTS:
-            raise OptionError(f"The reasoning effort must be none, {', '.join(EFFORTS)}.")
-        named = (e for e in EFFORTS[effort] if re.search(f"[\"']{e}[\"']", self.template))
-        return {"reasoning_effort": next(named, effort)}
+    def token_bytes(self, token: int) -> bytes:
+        """A token's own bytes, which may be only a part of a character."""
+        text = self.decode([token])
+        if "\ufffd" not in text:
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    def encode_chat(self, messages: str | Sequence[Message], window: int = 0) -> list[int]:
-        """Tokens for a conversation, or for a lone user message."""
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        return self.encode(self.render(messages), False, window)
+        piece = self.wrapped.convert_ids_to_tokens(token)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        return (
+            bytes(map(byte_of.__getitem__, piece))
+            if byte_of.keys() >= set(piece)
+            else text.encode()
+        )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
+from mtplx.chat.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.protocol import (
     Block,
     Failure,
@@ -17,7 +17,7 @@ from mtplx.server.protocol import (
     sse_event,
     validated,
 )
-from mtplx.stats import Result
+from mtplx.stats import Piece, Result
 from mtplx.types import Message, OptionError
 
 ERROR_TYPES = {
@@ -27,6 +27,38 @@ ERROR_TYPES = {
 # Thinking budgets below these sizes; larger ones mean high effort.
 EFFORTS = ((4096, "low"), (32768, "medium"))
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+
+
+def _client_tool(name: str, description: str, required: list[str], **types: str) -> Tool:
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    return Tool(
+        name, description, {"type": "object", "properties": properties, "required": required}
+    )
+
+
+# Tools that clients declare by type alone, and run themselves.
+CLIENT_TOOLS = {
+    "bash": _client_tool(
+        "bash",
+        "Runs a command in a shell that keeps its state.",
+        [],
+        command="string",
+        restart="boolean",
+    ),
+    "text_editor": _client_tool(
+        "str_replace_based_edit_tool",
+        "Views and edits files. `command` is view, create, str_replace or insert.",
+        ["command", "path"],
+        command="string",
+        path="string",
+        file_text="string",
+        old_str="string",
+        new_str="string",
+        insert_line="integer",
+        insert_text="string",
+        view_range="array",
+    ),
+}
 
 
 class ContentBlock(pydantic.BaseModel, extra="allow"):
@@ -45,13 +77,24 @@ class InputMessage(pydantic.BaseModel):
 
 
 class ToolEntry(pydantic.BaseModel):
+    type: str | None = None
     name: str = ""
     description: str | None = None
-    input_schema: Json | None = None  # hosted tools have none
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool | None:
+        """None for a hosted tool, which the client would not run."""
+        if self.input_schema is not None:
+            return Tool(self.name, self.description or "", self.input_schema, bool(self.strict))
+        if known := CLIENT_TOOLS.get((self.type or "").rpartition("_")[0]):
+            return known._replace(name=self.name or known.name)
+        return None
 
 
 class ToolChoice(pydantic.BaseModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
+    disable_parallel_tool_use: bool | None = None
     name: str = ""
 
 
@@ -121,23 +164,22 @@ class Messages(ProtocolHandler):
     def read(self, body: Json) -> None:
         request, self.id = validated(Body, body), new_id("msg_")
         choice = request.tool_choice or ToolChoice()
-        tools = [
-            Tool(t.name, t.description or "", t.input_schema)
-            for t in request.tools or ()
-            if t.input_schema is not None
-        ]
+        tools = [tool for entry in request.tools or () if (tool := entry.tool())]
         hosted = {entry.name for entry in request.tools or ()} - {tool.name for tool in tools}
-        wanted = {"any": [tool.name for tool in tools], "tool": [choice.name]}.get(choice.type, [])
+        is_named = choice.type == "tool" and choice.name not in hosted
         system = [{"role": "system", "content": text_of(request.system)}] if request.system else []
         self.prompt = Conversation(
             messages=system
             + [message for given in request.messages for message in _messages(given)],
             tools=tools,
-            must_call=[name for name in wanted if name not in hosted],
-            may_call=choice.type != "none",
+            allowed_tools=[choice.name] if is_named else [] if choice.type == "none" else None,
+            must_call=is_named or (choice.type == "any" and bool(tools)),
+            is_parallel=not (choice.disable_parallel_tool_use or is_named),
             effort=_effort(request),
         )
-        self.set_max_tokens(body.get("max_tokens"))
+        # A limit of 0 only fills the prefix cache. Prefill ends with one token, which is dropped.
+        self._only_prefills = body.get("max_tokens") == 0
+        self.set_max_tokens(1 if self._only_prefills else body.get("max_tokens"))
         self.overrides["stop"] = body.get("stop_sequences")
         if request.thinking and request.thinking.budget_tokens is not None:
             self.overrides["reasoning_budget"] = request.thinking.budget_tokens
@@ -148,6 +190,9 @@ class Messages(ProtocolHandler):
             if "schema" not in wanted_format:
                 raise OptionError("The output format needs a schema.")
             self.overrides["json_schema"] = schema_grammar(wanted_format["schema"])
+
+    def encode(self, piece: Piece) -> str:
+        return "" if self._only_prefills else super().encode(piece)
 
     @staticmethod
     def _event(kind: str, **fields: Any) -> str:
@@ -218,8 +263,12 @@ class Messages(ProtocolHandler):
         yield self._event("message_stop")
 
     def _stop_reason(self, result: Result) -> str:
-        if result.finish_reason == "length":
+        if self._only_prefills:
             return "max_tokens"
+        if result.finish_reason == "length":
+            is_at_limit = result.stats.generated_tokens == self.overrides["max_tokens"]
+            is_full = self.prompt_tokens + len(result.tokens) >= self.context_window
+            return "model_context_window_exceeded" if is_full and not is_at_limit else "max_tokens"
         if result.stop_string:
             return "stop_sequence"
         return "tool_use" if self.calls else "end_turn"
@@ -234,7 +283,7 @@ class Messages(ProtocolHandler):
                 "input_tokens": stats.prompt_tokens - stats.cached_tokens,
                 "cache_read_input_tokens": stats.cached_tokens,
                 "cache_creation_input_tokens": 0,
-                "output_tokens": stats.generated_tokens,
+                "output_tokens": 0 if self._only_prefills else stats.generated_tokens,
             },
         )
 

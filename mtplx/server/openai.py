@@ -5,8 +5,15 @@ from typing import Any, Literal
 
 import pydantic
 
+from mtplx.chat.conversation import (
+    Conversation,
+    Tool,
+    custom_input,
+    custom_tool,
+    text_of,
+    tool_call,
+)
 from mtplx.replies.cursor import Event
-from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
 from mtplx.server.protocol import (
     Block,
     Failure,
@@ -54,20 +61,44 @@ def format_grammar(kind: str, schema: Any) -> Grammar | None:
 
 def choose_tools(conversation: Conversation, choice: str | Json | None) -> None:
     """Apply a `tool_choice` from the chat completions API or the Responses API."""
-    names = [tool.name for tool in conversation.tools]
     if isinstance(choice, dict):
-        detail = choice.get(str(choice.get("type")))
-        detail = detail if isinstance(detail, dict) else choice
-        if "name" in detail:
-            names, choice = [str(detail["name"])], "required"
-        else:
-            choice = str(detail.get("mode", "auto"))
+        detail = _detail(choice)
+        if choice.get("type") == "allowed_tools":
+            entries = validated(AllowedTools, detail, "tool_choice").tools
+            names = [_detail(entry).get("name") for entry in entries]
+            conversation.allowed_tools = [str(name) for name in names if name]
+        elif "name" in detail:
+            conversation.allowed_tools = [str(detail["name"])]
+            conversation.is_parallel = False
+        choice = "required" if "name" in detail else str(detail.get("mode", "auto"))
     if choice not in (None, "auto", "none", "required"):
         raise OptionError("tool_choice must be auto, none, required or a named tool.")
-    if choice == "required" and not names:
+    if choice == "required" and (not conversation.tools or conversation.allowed_tools == []):
         raise OptionError("tool_choice is required, but there are no tools.")
-    conversation.may_call = choice != "none"
-    conversation.must_call = names if choice == "required" else []
+    if choice == "none":
+        conversation.allowed_tools = []
+    conversation.must_call = choice == "required"
+
+
+def _detail(entry: Json) -> Json:
+    """Chat completions nest an entry's fields under its type, and the Responses API does not."""
+    nested = entry.get(str(entry.get("type")))
+    return nested if isinstance(nested, dict) else entry
+
+
+class AllowedTools(pydantic.BaseModel):
+    tools: list[Json]
+
+
+class CustomTool(pydantic.BaseModel):
+    name: str
+    description: str | None = None
+    format: Json | None = None
+    input: str = ""  # of a call
+
+    def tool(self) -> Tool:
+        grammar = _detail(self.format or {}).get("definition")
+        return custom_tool(self.name, self.description or "", grammar)
 
 
 class Function(pydantic.BaseModel):
@@ -75,10 +106,11 @@ class Function(pydantic.BaseModel):
     description: str | None = None
     parameters: Json | None = None
     arguments: str | Json | None = None
+    strict: bool | None = None
 
     def tool(self) -> Tool:
         parameters = self.parameters or {"type": "object", "properties": {}}
-        return Tool(self.name, self.description or "", parameters)
+        return Tool(self.name, self.description or "", parameters, bool(self.strict))
 
 
 class FunctionEntry(pydantic.BaseModel):
@@ -86,6 +118,14 @@ class FunctionEntry(pydantic.BaseModel):
 
     id: str | None = None
     function: Function | None = None
+    custom: CustomTool | None = None
+
+    def call(self) -> Json:
+        if self.custom:
+            return tool_call(self.id or "", self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise OptionError("A tool call needs `function` or `custom`.")
+        return tool_call(self.id or "", self.function.name, self.function.arguments)
 
 
 class ChatMessage(pydantic.BaseModel):
@@ -105,9 +145,8 @@ class ChatMessage(pydantic.BaseModel):
             message["reasoning_content"] = reasoning
         if self.tool_call_id:
             message["tool_call_id"] = self.tool_call_id
-        calls = [(call.id or "", call.function) for call in self.tool_calls or () if call.function]
-        if calls:
-            message["tool_calls"] = [tool_call(id_, f.name, f.arguments) for id_, f in calls]
+        if self.tool_calls:
+            message["tool_calls"] = [entry.call() for entry in self.tool_calls]
         return message
 
 
@@ -128,6 +167,7 @@ class ChatBody(pydantic.BaseModel):
     messages: list[ChatMessage] = pydantic.Field(min_length=1)
     tools: list[FunctionEntry] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     logprobs: bool | None = None
 
@@ -261,9 +301,12 @@ class ChatCompletions(Completions):
 
     def read_prompt(self, body: Json) -> None:
         chat = validated(ChatBody, body)
+        declared = [entry.function or entry.custom for entry in chat.tools or ()]
+        self._custom_names = {each.name for each in declared if isinstance(each, CustomTool)}
         self.prompt = Conversation(
             messages=[message.message() for message in chat.messages],
-            tools=[entry.function.tool() for entry in chat.tools or () if entry.function],
+            tools=[each.tool() for each in declared if each],
+            is_parallel=chat.parallel_tool_calls is not False,
             effort=chat.reasoning_effort,
         )
         choose_tools(self.prompt, chat.tool_choice)
@@ -278,8 +321,10 @@ class ChatCompletions(Completions):
     def opening(self) -> Iterable[str]:
         yield self.delta(role="assistant", content="")
 
-    @staticmethod
-    def call(block: Block) -> Json:
+    def call(self, block: Block) -> Json:
+        if block.name in self._custom_names:
+            custom = {"name": block.name, "input": custom_input(block.text)}
+            return {"id": f"call_{block.id}", "type": "custom", "custom": custom}
         function = {"name": block.name, "arguments": block.text}
         return {"id": f"call_{block.id}", "type": "function", "function": function}
 
@@ -287,7 +332,14 @@ class ChatCompletions(Completions):
         if block.kind == "call":
             yield self.delta(tool_calls=[{"index": len(self.calls) - 1, **self.call(block)}])
 
+    def close_block(self, block: Block) -> Iterable[str]:
+        if block.name in self._custom_names:
+            custom = {"input": custom_input(block.text)}
+            yield self.delta(tool_calls=[{"index": len(self.calls) - 1, "custom": custom}])
+
     def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        if block.name in self._custom_names:
+            return
         if block.kind == "call":
             yield self.delta(
                 tool_calls=[{"index": len(self.calls) - 1, "function": {"arguments": text}}]
@@ -301,7 +353,7 @@ class ChatCompletions(Completions):
             return {
                 "token": text,
                 "logprob": logprob,
-                "bytes": None if "\ufffd" in text else list(text.encode()),
+                "bytes": list(self.tokenizer.token_bytes(token)),
             }
 
         content = [

@@ -1,13 +1,19 @@
 """Turn a parsed request into a job: render its prompt, tokenize it, and choose its grammar."""
 
+import json
+from dataclasses import replace
+from typing import Any, Literal
+
+from mtplx.chat.conversation import Conversation, Tool
+from mtplx.chat.prompt import Prompt, render
 from mtplx.engine.job import Job
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
-from mtplx.replies.tool_formats import JSON_CALLS, tool_format_of
-from mtplx.server.conversation import Conversation, Rendered, render
+from mtplx.replies.grammar import reply_grammar
+from mtplx.replies.tool_formats import ToolCallFormat
 from mtplx.server.protocol import SPECULATIVE_KEYS, ProtocolHandler
 from mtplx.settings.sources import from_request
-from mtplx.types import ContextError
+from mtplx.types import ContextError, Grammar, OptionError
 
 _REQUEST_FIELDS = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
 
@@ -17,13 +23,12 @@ def _request_field(setting: str) -> str:
     return _REQUEST_FIELDS.get(setting, setting)
 
 
-def _encode(model: Model, handler: ProtocolHandler) -> tuple[list[int], Rendered]:
+def _encode(model: Model, handler: ProtocolHandler) -> tuple[list[int], Prompt | None]:
     prompt, window, tokenizer = handler.prompt, model.context_window, model.tokenizer
     if isinstance(prompt, Conversation):
-        rendered = render(prompt, tokenizer)
+        rendered = render(prompt, model.chat_format)
         return tokenizer.encode(rendered.text, False, window), rendered
-    tokens = tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt
-    return tokens, Rendered("", "", None)
+    return (tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt), None
 
 
 def count_tokens(model: Model, handler: ProtocolHandler) -> int:
@@ -39,13 +44,62 @@ def prepare(model: Model, handler: ProtocolHandler) -> Job:
     given = from_request(handler.overrides, _request_field)
     tokens, rendered = _encode(model, handler)
     handler.prompt_tokens = len(tokens)
-    if rendered.forced:
-        forced = {"grammar": None, "json_schema": rendered.grammar}
-        given = from_request(handler.overrides | forced, _request_field)
-    job = model.new_job(tokens, model.options_for(given))
-    if isinstance(chat := handler.prompt, Conversation):
-        schemas = {tool.name: tool.parameters for tool in chat.tools if chat.may_call}
-        tool_format = tool_format_of(model.tokenizer.template) or JSON_CALLS
-        handler.parser = ReplyParser(tool_format.notations, schemas)
-        handler.forced = rendered.forced
-    return job
+    options, chat = model.options_for(given), handler.prompt
+    if not (rendered and isinstance(chat, Conversation)):
+        return model.new_job(tokens, options)
+    tool_format, tools = model.chat_format.tool_format, _callable_tools(chat)
+    grammar = _grammar(tool_format, chat, rendered, options.grammar)
+    # Under a grammar, a call in another notation would be one that the grammar had not checked.
+    notations = tool_format.notations[:1] if grammar else tool_format.notations
+    handler.parser = ReplyParser(notations, {tool.name: tool.parameters for tool in tools})
+    handler.context_window = model.context_window
+    # A client's own grammar describes the whole reply, so the model cannot add reasoning to it.
+    is_own = grammar is not None and grammar is options.grammar and grammar.kind != "json_schema"
+    if grammar is not options.grammar:  # resolved again, since a grammar is also a drafter
+        overrides = handler.overrides | {"grammar": grammar, "json_schema": None}
+        options = model.options_for(from_request(overrides, _request_field))
+    options = replace(
+        options,
+        reasoning_phase=rendered.reasoning_phase,
+        may_reason_before_grammar=rendered.invites_reasoning and not is_own,
+    )
+    return model.new_job(tokens, options)
+
+
+def _callable_tools(chat: Conversation) -> list[Tool]:
+    if chat.allowed_tools is None:
+        return chat.tools
+    if not set(chat.allowed_tools) <= {tool.name for tool in chat.tools}:
+        raise OptionError("tool_choice asks for a tool that is not among the tools.")
+    return [tool for tool in chat.tools if tool.name in chat.allowed_tools]
+
+
+def _grammar(
+    tool_format: ToolCallFormat, chat: Conversation, prompt: Prompt, answer: Grammar | None
+) -> Grammar | None:
+    """The grammar of the whole reply, if the request restricts it. `answer` is the client's."""
+    tools = _callable_tools(chat)
+    follows_reasoning = prompt.reasoning_phase == "open" or (
+        prompt.reasoning_phase == "optional" and prompt.invites_reasoning
+    )
+    is_restricted = len(tools) < len(chat.tools) or any(tool.is_strict for tool in tools)
+    otherwise: dict[str, Any] | Literal["text"] | None
+    if chat.must_call:
+        otherwise = None
+    elif answer and answer.kind == "json_schema" and (tools or follows_reasoning):
+        otherwise = json.loads(answer.text)
+    elif not answer and (is_restricted or (tools and not chat.is_parallel)):
+        otherwise = "text"
+    else:
+        return answer
+    schemas = {
+        tool.name: tool.parameters if tool.is_strict or otherwise != "text" else None
+        for tool in tools
+    }
+    return reply_grammar(
+        tool_format,
+        schemas,
+        otherwise,
+        is_parallel=chat.is_parallel,
+        follows_reasoning=follows_reasoning,
+    )

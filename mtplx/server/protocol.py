@@ -5,16 +5,16 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic
 
+from mtplx.chat.conversation import Conversation
 from mtplx.files import suggestion
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies import ReplyParser
 from mtplx.replies.cursor import Event
-from mtplx.server.conversation import Conversation
 from mtplx.stats import Piece, Result, Stats
 from mtplx.types import Grammar, OptionError
 
@@ -53,6 +53,13 @@ class Block:
     id: str
     name: str = ""
     text: str = ""
+
+    @property
+    def is_broken_call(self) -> bool:
+        try:
+            return self.kind == "call" and not isinstance(json.loads(self.text), dict)
+        except (ValueError, RecursionError):
+            return True
 
 
 def new_id(prefix: str) -> str:
@@ -103,6 +110,7 @@ class Extensions(pydantic.BaseModel):
     chat_template_kwargs: Json | None = None
     grammar: str | None = None
     json_schema: Json | None = None
+    n_predict: int | None = None  # llama.cpp's name for the token limit
 
 
 class ProtocolHandler(ABC):
@@ -123,7 +131,7 @@ class ProtocolHandler(ABC):
         self.blocks: list[Block] = []
         self.prompt_tokens = 0
         self.parser: ReplyParser | None = None  # a raw prompt has none
-        self.forced = ""  # the start of a forced tool call, which comes before the reply
+        self.context_window = 0
         self.overrides: Json = {key: body.get(key) for key in SHARED_KEYS}
         if "repetition_penalty" not in body:
             self.overrides["repetition_penalty"] = body.get("repeat_penalty")  # llama.cpp's name
@@ -145,14 +153,12 @@ class ProtocolHandler(ABC):
 
     def set_max_tokens(self, *limits: Any) -> None:
         """Use the first of `limits` that is set. None and -1 mean that it is not."""
+        limits = (*limits, self.extensions.n_predict)
         self.overrides["max_tokens"] = next((n for n in limits if n not in (None, -1)), None)
 
     def encode(self, piece: Piece) -> str:
         """Parse one piece of the reply, and return its server-sent events."""
-        events = [Event("text", piece.text)]
-        if self.parser:
-            answer, self.forced = self.forced + piece.answer, ""
-            events = self.parser.feed(replace(piece, answer=answer))
+        events = self.parser.feed(piece) if self.parser else [Event("text", piece.text)]
         return "".join(self.encode_events([event for event in events if event.text], piece))
 
     def encode_events(self, events: list[Event], piece: Piece) -> Iterable[str]:

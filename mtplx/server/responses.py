@@ -1,14 +1,19 @@
 """OpenAI's Responses API. Nothing is stored, so each request must hold its whole conversation."""
 
-import contextlib
 import itertools
-import json
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import pydantic
 
-from mtplx.server.conversation import Conversation, Tool, text_of, tool_call
+from mtplx.chat.conversation import (
+    Conversation,
+    Tool,
+    custom_input,
+    custom_tool,
+    text_of,
+    tool_call,
+)
 from mtplx.server.openai import Function, choose_tools, error_body, format_grammar
 from mtplx.server.protocol import (
     Block,
@@ -22,13 +27,6 @@ from mtplx.server.protocol import (
 )
 from mtplx.stats import Result
 from mtplx.types import Message, OptionError
-
-# A custom tool takes free text. Models know only functions, so it becomes one with this argument.
-CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-}
 
 
 class Item(pydantic.BaseModel):
@@ -69,6 +67,7 @@ class Body(pydantic.BaseModel):
     instructions: str | None = None
     tools: list[ToolEntry] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     text: Text | None = None
 
@@ -129,6 +128,7 @@ class Responses(ProtocolHandler):
         self._echoed_fields = {
             "tools": body.get("tools") or [],
             "tool_choice": request.tool_choice or "auto",
+            "parallel_tool_calls": request.parallel_tool_calls is not False,
         }
         self._tool_entries: dict[str, tuple[str | None, ToolEntry]] = {}
         system = (
@@ -137,6 +137,7 @@ class Responses(ProtocolHandler):
         self.prompt = Conversation(
             messages=system + _messages(request.input),
             tools=list(self._tools(request.tools or [], None)),
+            is_parallel=request.parallel_tool_calls is not False,
             effort=request.reasoning.effort if request.reasoning else None,
         )
         choose_tools(self.prompt, request.tool_choice)
@@ -156,10 +157,8 @@ class Responses(ProtocolHandler):
                 tool = entry.tool()._replace(name=_qualified(namespace, entry.name))
                 self._tool_entries[tool.name] = namespace, entry
                 if entry.type == "custom":
-                    description = tool.description
-                    if grammar := (entry.format or {}).get("definition"):
-                        description += f"\nThe text in `input` follows this grammar:\n{grammar}"
-                    tool = Tool(tool.name, description, CUSTOM_PARAMETERS)
+                    grammar = (entry.format or {}).get("definition")
+                    tool = custom_tool(tool.name, tool.description, grammar)
                 yield tool
 
     def _event(self, kind: str, **fields: Any) -> str:
@@ -178,7 +177,6 @@ class Responses(ProtocolHandler):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "parallel_tool_calls": True,
             "store": False,
             **self._echoed_fields,
             **fields,
@@ -196,6 +194,8 @@ class Responses(ProtocolHandler):
 
     def _item(self, block: Block, done: bool = True) -> Json:
         item: Json = {"id": f"item_{block.id}", "status": "completed" if done else "in_progress"}
+        if done and block.is_broken_call:
+            item["status"] = "incomplete"
         parts = [self._part(block)] if done else []
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": parts}
@@ -207,11 +207,7 @@ class Responses(ProtocolHandler):
             item |= {"namespace": namespace, "name": entry.name}
         if not self._is_custom(block):
             return {**item, "type": "function_call", "arguments": block.text}
-        text = block.text
-        with contextlib.suppress(ValueError, StopIteration, RecursionError):
-            given = json.loads(text)
-            text = str(given["input"] if "input" in given else next(iter(given.values())))
-        return {**item, "type": "custom_tool_call", "input": text}
+        return {**item, "type": "custom_tool_call", "input": custom_input(block.text)}
 
     def _event_position(self, block: Block) -> Json:
         """The fields by which an event says which part of the output it belongs to."""

@@ -19,4 +19,6 @@ from tests.support import tiny
 )
 def test_chat_templates_run_in_a_sandbox(tmp_path, template):
     with pytest.raises(mtplx.OptionError, match="template refused"):
-        Tokenizer.load(tiny.save_tokenizer(tmp_path, template), []).encode_chat("Hi")
+        Tokenizer.load(tiny.save_tokenizer(tmp_path, template), []).render(
+            [{"role": "user", "content": "Hi"}]
+        )

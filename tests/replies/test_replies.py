@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtplx.chat.conversation import Conversation, Tool, tool_call
+from mtplx.chat.format import ChatFormat
+from mtplx.chat.prompt import render
 from mtplx.models.tokenizer import Tokenizer
-from mtplx.server.conversation import Conversation, Tool, render, tool_call
 from mtplx.stats import Piece
 from tests.support import parsing, tiny
 from tests.support.parsing import parser
@@ -77,9 +79,11 @@ def test_a_call_that_mlx_lms_deepseek_v32_template_writes_is_read_back(tmp_path)
     ]
     conversation = Conversation(messages=messages, tools=[Tool("edit", "Edits.", SCHEMAS["edit"])])
     tokenizer = Tokenizer.load(tmp_path, [])
-    before, _, turn = render(conversation, tokenizer).text.partition("<｜Assistant｜>")
+    before, _, turn = render(conversation, ChatFormat.probe(tokenizer)).text.partition(
+        "<｜Assistant｜>"
+    )
     assert '"description": "Edits."' in before and "<result>done</result>" in turn
-    events = dict(parse(tokenizer.template, turn))
+    events = dict(parse(turn, turn))
     assert (events["call"], json.loads(events["arguments"])) == ("edit", ARGUMENTS)
 
 
@@ -137,8 +141,8 @@ def test_we_read_the_calls_that_real_templates_write(tmp_path, path):
     ]
     text = render(
         Conversation(messages=messages, tools=[Tool("edit", "Edits a file.", SCHEMAS["edit"])]),
-        tokenizer,
+        ChatFormat.probe(tokenizer),
     ).text
     assert "Edits a file." in text
-    events = dict(parse(tokenizer.template, [text[text.index("Edit it.") :]]))
+    events = dict(parse(text, [text[text.index("Edit it.") :]]))
     assert (events["call"], json.loads(events["arguments"])) == ("edit", ARGUMENTS)

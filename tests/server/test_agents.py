@@ -11,10 +11,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import mtplx
+from mtplx.chat.prompt import render
 from mtplx.engine.job import InputProcessor
 from mtplx.server.anthropic import Messages
 from mtplx.server.app import create_app
-from mtplx.server.conversation import render
 from mtplx.server.guards import Access
 from mtplx.server.openai import ChatCompletions
 from mtplx.server.responses import Responses
@@ -43,7 +43,7 @@ def qwen(request, tmp_path_factory):
 
 def prompt_for(model, protocol, body):
     tokenizer = model.tokenizer
-    return render(protocol(body, "m", tokenizer).prompt, tokenizer).text
+    return render(protocol(body, "m", tokenizer).prompt, model.chat_format).text
 
 
 def in_order(text, *parts):
@@ -245,7 +245,7 @@ def test_efforts_become_values_that_the_template_accepts(qwen):
         for n in (1024, 31999, 60000)
     ]
     expected = ["medium", "none", "low", "xhigh", "xhigh", "low", "medium", "xhigh"]
-    graded = "reasoning_effort" in qwen.tokenizer.template
+    graded = "reasoning_effort" in qwen.tokenizer.wrapped.chat_template
     assert asked == [e if graded or e == "none" else "medium" for e in expected]
 
 

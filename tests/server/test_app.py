@@ -49,7 +49,7 @@ def test_a_long_prompt_gets_the_error_that_makes_each_client_compact(gpt, claude
         ({"messages": [{"role": "ghost", "content": "x"}]}, "messages.0.role"),
         ({"messages": [user("\ud800")]}, "Unicode"),
         ({**HELLO, "temperature": -1}, "temperature must be"),
-        ({**HELLO, "max_tokens": 0}, "max_tokens must be"),
+        ({**HELLO, "max_tokens": -2}, "max_tokens must be"),
         ({**HELLO, "speculative": {"depth": 5}}, "cap of 3"),
         ({**HELLO, "speculative": {"p_min": 7}}, "speculative.p_min must be"),
         ({**HELLO, "speculative": {"dept": 1}}, "Did you mean depth"),

@@ -102,7 +102,11 @@ def test_response_format_logprobs_and_a_forced_tool(gpt):
     assert json.loads(choice.message.content).keys() == {"ok"}
     assert [entry.token for entry in choice.logprobs.content[:2]] == ["{", '"']
     tools = [{"type": "function", "function": {"name": name}} for name in ("a", "b")]
-    ask = {"model": "m", "tools": tools, "messages": [user(say("</function></tool_call>"))]}
+    ask = {
+        "model": "m",
+        "tools": tools,
+        "messages": [user(say("<tool_call>\n<function=b>\n</function>\n</tool_call>"))],
+    }
     forced = gpt.chat.completions.create(**ask, tool_choice=tools[1]).choices[0].message.tool_calls
     assert [(call.function.name, call.function.arguments) for call in forced] == [("b", "{}")]
     ask["messages"] = [user(say(CALL))]

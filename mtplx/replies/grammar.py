@@ -1,0 +1,78 @@
+"""One Lark grammar for all of a reply that follows its reasoning: calls, text or formatted JSON."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from mtplx.replies.argument_grammar import ANY_TEXT, ArgumentRules, literal
+from mtplx.replies.tool_formats import ToolCallFormat
+from mtplx.types import Grammar
+
+# What may follow a marker that prose only mentions.
+_AFTER_MENTION = r"/[^\w\s{<]| [^\s{<]/"
+
+
+def reply_grammar(
+    tool_format: ToolCallFormat,
+    tools: Mapping[str, dict[str, Any] | None],
+    otherwise: dict[str, Any] | Literal["text"] | None,
+    *,
+    is_parallel: bool,
+    follows_reasoning: bool,
+) -> Grammar:
+    """`tools` has each tool that may be called, with its schema if that is enforced. `otherwise`
+    is what a reply without a call is: JSON that fits a schema, text, or not allowed."""
+    rules, opener = ArgumentRules(tool_format), literal(tool_format.opener)
+    choices = []
+    if tools:
+        _add_calls(rules, tool_format, tools, is_parallel)
+    if otherwise == "text":
+        choices.append(_prose(rules, tool_format, bool(tools), is_parallel))
+    else:
+        if tools:
+            choices.append(f"{opener} calls")
+        if isinstance(otherwise, dict):
+            choices.append(rules.add("%json " + json.dumps(rules.enforceable(otherwise))))
+    space = r"/[ \n]{1,2}/? " if follows_reasoning and otherwise != "text" else ""
+    lines = [f"start: {space}({' | '.join(choices)})", *rules.lines]
+    return Grammar("lark", "\n".join(lines), "The tools' or the answer's schema")
+
+
+def _add_calls(
+    rules: ArgumentRules,
+    tool_format: ToolCallFormat,
+    tools: Mapping[str, dict[str, Any] | None],
+    is_parallel: bool,
+) -> None:
+    """Add the rule `calls`, which starts just after the first call's opener."""
+    named = [
+        f"{literal(name + tool_format.after_name)} {rules.arguments(schema)}"
+        for name, schema in tools.items()
+    ]
+    call = rules.add(f"({' | '.join(named)}) {literal(tool_format.end)}")
+    rest_of_start = tool_format.start.removeprefix(tool_format.opener)
+    next_opener = tool_format.between_calls + ("" if tool_format.last else tool_format.opener)
+    more = f"({literal(next_opener + rest_of_start)} {call})*" if is_parallel else ""
+    rules.lines.append(f"calls: {literal(rest_of_start)} {call} {more} {literal(tool_format.last)}")
+
+
+def _prose(
+    rules: ArgumentRules, tool_format: ToolCallFormat, may_call: bool, is_parallel: bool
+) -> str:
+    """Free text, in which an opener is either only mentioned or starts calls that end the reply."""
+    opener = literal(tool_format.opener)
+    # Without its opener, a call would be free text to the grammar, and still a call to the parser.
+    bare_start = re.match(r"\n?(<[^\n]+)", tool_format.start.removeprefix(tool_format.opener))
+    rules.lines.append(f"ANY: {ANY_TEXT}")
+    rules.lines.append(
+        f"PROSE: ANY & ~(ANY {literal(bare_start[1])} ANY)" if bare_start else "PROSE: ANY"
+    )
+    rules.lines.append(f"NO_CALL: PROSE & ~(ANY {opener} ANY)")
+    if not may_call:
+        return "NO_CALL"
+    # A backtick after the calls closes the code that quoted them, so they were an example.
+    after_example = f"(/\\n?`/ {'prose' if is_parallel else 'NO_CALL'})?"
+    rules.lines.append(f"to_opener[lazy]: PROSE {opener}")
+    rules.lines.append(f"prose: PROSE | to_opener ({_AFTER_MENTION} prose | calls {after_example})")
+    return "prose"
