@@ -24,7 +24,7 @@ def fragments(tool_format: ToolCallFormat) -> list[str]:
     whole = [header, tool_format.end, tool_format.last, header + "{"]
     if isinstance(tags := tool_format.arguments, ParameterTags):
         openers = [tags.opener.format(key=key, is_string="true") for key in "ab"]
-        whole += [*openers, header + openers[0], tags.closer + tags.after_closer]
+        whole += [*openers, header + openers[0], tags.closer + tags.gap]
     return whole * 3 + re.findall("<[^<>]*>", "".join(whole)) + COMMON
 
 

@@ -42,7 +42,9 @@ class ChatFormat:
     takes_text_arguments: bool  # as JSON text, and not as a mapping
     lists_tools: bool
     has_system_role: bool
-    has_reasoning: bool
+    writes_reasoning: bool  # that a client sends back
+    has_reasoning_switch: bool  # `enable_thinking` changes the prompt
+    has_newline_before_reasoning: bool  # the model writes it, after the generation prompt
     efforts: dict[str, str]  # the template's nearest value for each effort
     # Known faults of real templates:
     drops_keyword_parameters: bool  # a parameter named `type` or `description` is not shown
@@ -75,8 +77,9 @@ class ChatFormat:
             lists_tools=tool_format is not None and "«tool»" in listed,
             has_system_role="«system»"
             in rendered({"role": "system", "content": "«system»"}, _QUESTION),
-            has_reasoning="«thought»" in thought
-            or plain != rendered(_QUESTION, enable_thinking=False),
+            writes_reasoning="«thought»" in thought,
+            has_reasoning_switch=plain != rendered(_QUESTION, enable_thinking=False),
+            has_newline_before_reasoning=thought.startswith(plain + "\n"),
             efforts=_nearest_efforts(
                 accepted, by_effort, rendered(_QUESTION, reasoning_effort="?")
             ),

@@ -44,7 +44,9 @@ def render(conversation: Conversation, chat_format: ChatFormat) -> Prompt:
     if chat_format.puts_text_after_results and _has_text_beside_last_call(messages):
         text += _generation_prompt(chat_format, variables)
     phase = _reasoning_phase(text, messages[-1]["content"], reply_prefix, chat_format)
-    is_invited = chat_format.has_reasoning and variables.get("enable_thinking") is not False
+    is_asked_for = chat_format.writes_reasoning and conversation.effort is not None
+    can_reason = chat_format.has_reasoning_switch or is_asked_for
+    is_invited = can_reason and variables.get("enable_thinking") is not False
     return Prompt(text + reply_prefix, phase, is_invited)
 
 

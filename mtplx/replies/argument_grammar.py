@@ -9,6 +9,7 @@ from mtplx.engine.grammar.json_schema import enforceable
 from mtplx.replies.literals import GEMMA_QUOTE
 from mtplx.replies.schema import Schema
 from mtplx.replies.tool_formats import ParameterTags, ToolCallFormat
+from mtplx.types import OptionError
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,17 @@ _KEY = r"/[\w.$@-]{1,64}/"
 
 def literal(text: str) -> str:
     return json.dumps(text) if text else ""
+
+
+def _unlike(tags: list[str]) -> str:
+    """A terminal for white space and then just enough text to show that none of `tags` follows."""
+    prefixes = sorted({tag[:length] for tag in tags for length in range(len(tag))})
+    alternatives = []
+    for prefix in prefixes:
+        following = {tag[len(prefix)] for tag in tags if tag.startswith(prefix) and tag != prefix}
+        excluded = "".join(f"\\u{ord(character):04x}" for character in sorted(following))
+        alternatives.append(f"{literal(prefix)} /[^{excluded}\\s]/")
+    return rf"/\s{{0,32}}/ ({' | '.join(alternatives)})"
 
 
 def _choices(schema: Schema) -> list[Any]:
@@ -36,6 +48,14 @@ def _choices(schema: Schema) -> list[Any]:
     return values
 
 
+def _standalone(schema: Schema) -> str:
+    """A part of a schema as a JSON document of its own, in which references still resolve."""
+    root = dict(schema.root)
+    layout, definitions = root.pop("x-guidance"), root.pop("$defs", {})
+    document = {**schema.branches[0], "$defs": {**definitions, "root": root}, "x-guidance": layout}
+    return json.dumps(document).replace('"$ref": "#"', '"$ref": "#/$defs/root"')
+
+
 def _is_always_required(schema: Schema, key: str) -> bool:
     objects = [branch for branch in schema.branches if "properties" in branch]
     return any(key in branch.get("required", ()) for branch in objects)
@@ -45,7 +65,7 @@ class ArgumentRules:
     """Collects the rules of one grammar. Its methods return a Lark expression."""
 
     def __init__(self, tool_format: ToolCallFormat) -> None:
-        self._notation = tool_format.arguments
+        self._format = tool_format
         self.lines: list[str] = []
         self._names: dict[str, str] = {}  # by the rule's body
         self._gemma_rules: dict[tuple[int, ...], str] = {}
@@ -66,11 +86,16 @@ class ArgumentRules:
         parameters = {**(parameters or {}), "type": "object"}
         if "properties" in parameters:
             parameters.setdefault("additionalProperties", False)
-        root = self.enforceable(parameters)
-        if self._notation == "json":
+        try:
+            root = self.enforceable(parameters)
+        except OptionError as error:  # the model can still use the tool
+            log.warning("Warning: a tool's arguments are not held to its schema. %r", str(error))
+            root = self.enforceable({"type": "object"})
+        notation = self._format.arguments
+        if notation == "json":
             return self.add("%json " + json.dumps(root))
-        if isinstance(self._notation, ParameterTags):
-            return self._tagged(self._notation, Schema(root))
+        if isinstance(notation, ParameterTags):
+            return self._tagged(notation, Schema(root))
         return self._gemma(Schema(root), 0)
 
     def _objects(self, schema: Schema, members: Callable[[Schema], str]) -> str:
@@ -90,8 +115,18 @@ class ArgumentRules:
         if ignored:
             log.info("A tool's schema: not enforced in this notation: %s", ", ".join(ignored))
         to_closer = self.add(f"{ANY_TEXT} {literal(closer)}", "[lazy]")
-        goes_on = r"/ ?[^\s<,}\]]/" if closer == GEMMA_QUOTE else r"/\s?[^\s<]/"
-        return self.add(f"({to_closer} {goes_on})* {to_closer}")
+        if not isinstance(tags := self._format.arguments, ParameterTags):
+            return self.add(rf"({to_closer} / ?[^\s<,}}\]]/)* {to_closer}")
+        # As in the parser, an example call's closing tags belong to the example.
+        before_key, after_key = tags.opener.split("{key}")
+        after_key = after_key.partition("{is_string}")[0].rstrip("\n")
+        newline = "\n" if closer.startswith("\n") else ""
+        opener = f"{literal(newline + before_key)} {_KEY} {literal(after_key)}"
+        to_opener = self.add(f"{ANY_TEXT} {opener}", "[lazy]")
+        example = f"example: {to_opener} example* {to_closer}"
+        if example not in self.lines:
+            self.lines += [example, f"OTHER_TEXT: {_unlike([before_key, self._format.end])}"]
+        return self.add(f"(example | {to_closer} OTHER_TEXT)* {to_closer}")
 
     def _tagged(self, tags: ParameterTags, schema: Schema) -> str:
         def parameters(each: Schema) -> str:
@@ -107,14 +142,12 @@ class ArgumentRules:
         before, after = tags.opener.split("{key}")
         kinds = dict.fromkeys(literal(after.format(is_string=word)) for word in ("true", "false"))
         value = self._raw_string(schema, tags.closer)
-        opener = f"{literal(before)} {_KEY} ({' | '.join(kinds)})"
-        return f"({opener} {value} {literal(tags.after_closer)})*"
+        return f"({literal(tags.gap + before)} {_KEY} ({' | '.join(kinds)}) {value})*"
 
     def _parameter(self, tags: ParameterTags, key: str, schema: Schema) -> str:
         def opened(is_string: bool, value: str) -> str:
-            return (
-                f"{literal(tags.opener.format(key=key, is_string=json.dumps(is_string)))} {value}"
-            )
+            opener = tags.opener.format(key=key, is_string=json.dumps(is_string))
+            return f"{literal(tags.gap + opener)} {value}"
 
         if values := _choices(schema):
             alternatives = [
@@ -124,17 +157,14 @@ class ArgumentRules:
                 for value in values
             ]
         elif schema.types and "string" not in schema.types:
-            shared = {
-                key: schema.root[key] for key in ("$defs", "x-guidance") if key in schema.root
-            }
-            value = self.add("%json " + json.dumps({**schema.branches[0], **shared}))
+            value = self.add("%json " + _standalone(schema))
             alternatives = [opened(False, f"{value} {literal(tags.closer)}")]
         else:
             value = self._raw_string(schema, tags.closer)
             alternatives = [opened(True, value)]
             if schema.types != {"string"} and "{is_string}" in tags.opener:
                 alternatives.append(opened(False, value))
-        return self.add(f"({' | '.join(alternatives)}) {literal(tags.after_closer)}")
+        return self.add(" | ".join(alternatives))
 
     def _gemma(self, schema: Schema, depth: int) -> str:
         key = tuple(map(id, schema.branches))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from mtplx.replies.argument_grammar import ANY_TEXT, ArgumentRules, literal
-from mtplx.replies.tool_formats import ToolCallFormat
+from mtplx.replies.tool_formats import ParameterTags, ToolCallFormat
 from mtplx.types import Grammar
 
 # What may follow a marker that prose only mentions.
@@ -19,7 +19,7 @@ def reply_grammar(
     otherwise: dict[str, Any] | Literal["text"] | None,
     *,
     is_parallel: bool,
-    follows_reasoning: bool,
+    may_start_with_space: bool,
 ) -> Grammar:
     """`tools` has each tool that may be called, with its schema if that is enforced. `otherwise`
     is what a reply without a call is: JSON that fits a schema, text, or not allowed."""
@@ -34,7 +34,7 @@ def reply_grammar(
             choices.append(f"{opener} calls")
         if isinstance(otherwise, dict):
             choices.append(rules.add("%json " + json.dumps(rules.enforceable(otherwise))))
-    space = r"/[ \n]{1,2}/? " if follows_reasoning and otherwise != "text" else ""
+    space = r"/[ \n]{1,2}/? " if may_start_with_space and otherwise != "text" else ""
     lines = [f"start: {space}({' | '.join(choices)})", *rules.lines]
     return Grammar("lark", "\n".join(lines), "The tools' or the answer's schema")
 
@@ -46,11 +46,13 @@ def _add_calls(
     is_parallel: bool,
 ) -> None:
     """Add the rule `calls`, which starts just after the first call's opener."""
+    # The lexer is greedy, so a gap must be one literal with the tag that follows it.
+    gap = tool_format.arguments.gap if isinstance(tool_format.arguments, ParameterTags) else ""
+    after_name = tool_format.after_name.removesuffix(gap)
     named = [
-        f"{literal(name + tool_format.after_name)} {rules.arguments(schema)}"
-        for name, schema in tools.items()
+        f"{literal(name + after_name)} {rules.arguments(schema)}" for name, schema in tools.items()
     ]
-    call = rules.add(f"({' | '.join(named)}) {literal(tool_format.end)}")
+    call = rules.add(f"({' | '.join(named)}) {literal(gap + tool_format.end)}")
     rest_of_start = tool_format.start.removeprefix(tool_format.opener)
     next_opener = tool_format.between_calls + ("" if tool_format.last else tool_format.opener)
     more = f"({literal(next_opener + rest_of_start)} {call})*" if is_parallel else ""

@@ -9,7 +9,7 @@ from mtplx.replies.notations import DSML, Notation
 class ParameterTags(NamedTuple):
     opener: str  # with {key}, and perhaps {is_string}
     closer: str
-    after_closer: str
+    gap: str  # before each opener and the call's end; `after_name` ends with the first one
 
 
 class ToolCallFormat(NamedTuple):

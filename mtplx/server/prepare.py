@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from mtplx.chat.conversation import Conversation, Tool
+from mtplx.chat.format import ChatFormat
 from mtplx.chat.prompt import Prompt, render
 from mtplx.engine.job import Job
 from mtplx.model import Model
 from mtplx.replies import ReplyParser
 from mtplx.replies.grammar import reply_grammar
-from mtplx.replies.tool_formats import ToolCallFormat
 from mtplx.server.protocol import SPECULATIVE_KEYS, ProtocolHandler
 from mtplx.settings.sources import from_request
 from mtplx.types import ContextError, Grammar, OptionError
@@ -48,7 +48,7 @@ def prepare(model: Model, handler: ProtocolHandler) -> Job:
     if not (rendered and isinstance(chat, Conversation)):
         return model.new_job(tokens, options)
     tool_format, tools = model.chat_format.tool_format, _callable_tools(chat)
-    grammar = _grammar(tool_format, chat, rendered, options.grammar)
+    grammar = _grammar(model.chat_format, chat, rendered, options.grammar)
     # Under a grammar, a call in another notation would be one that the grammar had not checked.
     notations = tool_format.notations[:1] if grammar else tool_format.notations
     handler.parser = ReplyParser(notations, {tool.name: tool.parameters for tool in tools})
@@ -75,18 +75,18 @@ def _callable_tools(chat: Conversation) -> list[Tool]:
 
 
 def _grammar(
-    tool_format: ToolCallFormat, chat: Conversation, prompt: Prompt, answer: Grammar | None
+    chat_format: ChatFormat, chat: Conversation, prompt: Prompt, answer: Grammar | None
 ) -> Grammar | None:
     """The grammar of the whole reply, if the request restricts it. `answer` is the client's."""
     tools = _callable_tools(chat)
-    follows_reasoning = prompt.reasoning_phase == "open" or (
-        prompt.reasoning_phase == "optional" and prompt.invites_reasoning
+    may_start_with_space = prompt.reasoning_phase == "open" or (
+        prompt.reasoning_phase == "optional" and chat_format.has_newline_before_reasoning
     )
     is_restricted = len(tools) < len(chat.tools) or any(tool.is_strict for tool in tools)
     otherwise: dict[str, Any] | Literal["text"] | None
     if chat.must_call:
         otherwise = None
-    elif answer and answer.kind == "json_schema" and (tools or follows_reasoning):
+    elif answer and answer.kind == "json_schema" and (tools or may_start_with_space):
         otherwise = json.loads(answer.text)
     elif not answer and (is_restricted or (tools and not chat.is_parallel)):
         otherwise = "text"
@@ -97,9 +97,9 @@ def _grammar(
         for tool in tools
     }
     return reply_grammar(
-        tool_format,
+        chat_format.tool_format,
         schemas,
         otherwise,
         is_parallel=chat.is_parallel,
-        follows_reasoning=follows_reasoning,
+        may_start_with_space=may_start_with_space,
     )

@@ -6,7 +6,9 @@ def test_chat_keeps_and_clears_its_history(cli, checkpoint, monkeypatch):
 
     seen, render = [], Tokenizer.render
     monkeypatch.setattr(
-        Tokenizer, "render", lambda self, m: seen.append([t["role"] for t in m]) or render(self, m)
+        Tokenizer,
+        "render",
+        lambda self, m, *more: seen.append([t["role"] for t in m]) or render(self, m, *more),
     )
     cli(
         "chat",
@@ -18,7 +20,8 @@ def test_chat_keeps_and_clears_its_history(cli, checkpoint, monkeypatch):
         "Be brief",
         input="a\nb\n/clear\nc\n/exit\nd\n",
     )
-    conversations = [roles for roles in seen if roles[0] == "system"]  # less the template's probe
+    # The first is a probe of the template.
+    _, *conversations = [roles for roles in seen if roles[0] == "system"]
     assert conversations == [
         ["system", "user"],
         ["system", "user", "assistant", "user"],

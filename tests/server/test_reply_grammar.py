@@ -100,6 +100,33 @@ def test_the_limit_of_one_call(model, protocol, limit):
     assert [allows(model, each, protocol, **limit) for each in replies] == [True] * 4 + [False]
 
 
+@pytest.mark.parametrize("name", ["qwen", "glm", "glm-4.5", "dsml", "plain"])
+def test_a_grammar_does_not_cut_a_string_at_an_example(chat_model, name):
+    model = chat_model(name)
+    example = templates.written_calls(model, ("sh", {"cmd": "rm", "n": 1}))
+    text = f"{example}\nand\n{example}\n</parameter>\n</other>"
+    assert allows(model, templates.written_calls(model, ("sh", {"cmd": text})), strict=True)
+
+
+TREE = {"properties": {"children": {"type": "array", "items": {"$ref": "#"}}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"properties": {}}, {}),
+        (TREE, {"children": [{"children": []}]}),
+        ({"oneOf": [SH, ANSWER]}, {"ok": True}),
+        ({"properties": {"n": {"type": "no such type"}}}, {"n": 1}),
+        ({"properties": {"a": {"type": ["string", "null"]}, "b": {}}}, {"a": "x", "b": [1.5]}),
+    ],
+)
+def test_schemas_of_other_shapes_can_be_required(model, parameters, arguments):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    reply = templates.written_calls(model, ("f", arguments)).replace("\n\n", "\n")
+    assert allows(model, reply, tools=tools, tool_choice="required")
+
+
 def test_allowed_tools_none_and_strict(model):
     go, sh, bad = (templates.written_calls(model, c) for c in (CALL_GO, CALL_SH, ("go", {"a": 1})))
     only = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "sh"}}]}
