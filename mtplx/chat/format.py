@@ -84,7 +84,8 @@ class ChatFormat:
                 accepted, by_effort, rendered(_QUESTION, reasoning_effort="?")
             ),
             drops_keyword_parameters="«tool»" in listed and "«keyword»" not in listed,
-            puts_text_after_results=remarked.find("«remark»") > remarked.find("«result»"),
+            puts_text_after_results=tool_format is not None
+            and "«remark»" in remarked.partition("«result»")[2],
         )
 
     def reasoning_variables(self, effort: str | None) -> dict[str, Any]:

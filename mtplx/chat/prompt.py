@@ -169,8 +169,4 @@ def _tools_as_text(message: Message) -> Message:
         json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
     ]
     parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return (
-        {**message, "content": "\n".join(filter(None, parts)), "tool_calls": []}
-        if calls
-        else message
-    )
+    return {"role": message["role"], "content": "\n".join(filter(None, parts))}

@@ -22,7 +22,7 @@ class ToolCallFormat(NamedTuple):
     after_name: str
     arguments: ParameterTags | Literal["json", "gemma"]
     end: str
-    between_calls: str = "\n"  # this replaces `start`'s opener if there is a `last` too
+    between_calls: str = "\n"  # where there is a `last`, only the first call has the opener
     last: str = ""  # after all the calls
 
 

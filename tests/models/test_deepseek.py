@@ -202,6 +202,6 @@ def test_a_template_that_mlx_lm_holds_as_code_renders(tmp_path):
         json.dumps(json.loads(file.read_text()) | {"chat_template_type": "deepseek_v32"})
     )
     text = Tokenizer.load(tmp_path, []).render(
-        [{"role": "user", "content": "Hi"}], {"x": 1}, "high"
+        [{"role": "user", "content": "Hi"}], {"x": 1, "reasoning_effort": "high"}
     )
     assert text.endswith("<｜User｜>Hi<｜Assistant｜><think>")

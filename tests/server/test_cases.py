@@ -2,19 +2,24 @@
 
 import contextlib
 import json
+import re
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 from fastapi.testclient import TestClient
 
+from mtplx.chat.format import ChatFormat
 from mtplx.chat.prompt import render
 from mtplx.engine.job import InputProcessor
+from mtplx.models.tokenizer import Tokenizer
 from mtplx.server.anthropic import Messages
 from mtplx.server.app import create_app
 from mtplx.server.guards import Access
 from mtplx.server.openai import ChatCompletions
 from mtplx.server.service import Service
+from tests.support import tiny
 from tests.support.scripted import scripted_new_job
 
 TYPED = {
@@ -178,6 +183,18 @@ def test_gemmas_template_is_repaired(chat_model):
     text = prompt(chat_model("gemma"), messages=turn("«remark»", "a"), tools=tools)
     assert "«kind»" in text
     assert text.endswith("«remark»<turn|>\n<|turn>model\n")
+
+
+def test_a_template_that_knows_only_two_roles_loses_no_text(tmp_path):
+    template = (
+        "{% for m in messages if m.role in ['user', 'assistant'] and 'tool_calls' not in m %}"
+        "{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    )
+    tokenizer = Tokenizer.load(tiny.save_tokenizer(tmp_path, template), [])
+    model = SimpleNamespace(tokenizer=tokenizer, chat_format=ChatFormat.probe(tokenizer))
+    text = prompt(model, messages=[{"role": "system", "content": "«s»"}, *turn("«remark»", "a")])
+    assert re.findall("«(.*?)»", text) == ["s", "remark", "a"]
+    assert text.endswith("</tool_response>\nassistant:")
 
 
 def test_qwens_template_refuses_nothing_ordinary(chat_model):

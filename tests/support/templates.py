@@ -5,6 +5,8 @@ import json
 import pytest
 
 import mtplx
+from mtplx.chat.conversation import Conversation, tool_call
+from mtplx.chat.prompt import render
 from tests.support import tiny
 
 GEMMA_TOKENS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
@@ -39,9 +41,6 @@ def load(name, folder):
 
 def written_calls(model, *calls):
     """The calls, each a name and its arguments, as the model's template writes them."""
-    from mtplx.chat.conversation import Conversation, tool_call
-    from mtplx.chat.prompt import render
-
     entries = [tool_call(str(number), *call) for number, call in enumerate(calls)]
     messages = [
         {"role": "user", "content": "«question»"},
