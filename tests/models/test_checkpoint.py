@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -57,3 +58,10 @@ def test_a_quoted_value_is_refused_in_a_key_of_one_architecture(tmp_path, checkp
     tiny.edit_config(folder, use_qk_norm="false")
     with pytest.raises(mtplx.ModelError, match="use_qk_norm must be true or false"):
         mtplx.load(folder)
+
+
+def test_a_heads_identity_does_not_depend_on_the_order_of_its_metadata(llama):
+    head = llama.files.head
+    reordered = replace(head, declared=dict(reversed(head.declared.items())))
+    assert reordered.identity == head.identity
+    assert replace(head, declared={}).identity != head.identity

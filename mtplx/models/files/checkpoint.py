@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -156,7 +157,8 @@ class HeadSource:
     @property
     def identity(self) -> str:
         """A key that changes whenever the head's weights or settings do."""
-        return repr([self.config, self.declared, *map(stamp, self.files)])
+        # The safetensors library gives metadata in another order in each process.
+        return json.dumps([self.config, self.declared, *map(stamp, self.files)], sort_keys=True)
 
     @property
     def bits(self) -> int | None:
