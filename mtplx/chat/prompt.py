@@ -137,19 +137,19 @@ def _generation_prompt(chat_format: ChatFormat, variables: dict[str, Any]) -> st
 
 def _declaration(tool: Tool, chat_format: ChatFormat) -> dict[str, Any]:
     """Where the template would drop a parameter, the description gets the whole schema."""
-    if chat_format.drops_keyword_parameters and _has_keyword_parameter(tool.parameters):
+    if chat_format.drops_keyword_parameters and _has_hidden_parameter(tool.parameters):
         schema = json.dumps(tool.parameters, ensure_ascii=False)
         tool = tool._replace(description=f"{tool.description}\nAll its parameters: {schema}")
     return tool.for_template()
 
 
-def _has_keyword_parameter(schema: Any) -> bool:
+def _has_hidden_parameter(schema: Any) -> bool:
     if not isinstance(schema, dict):
         return False
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     if "$ref" in schema or SCHEMA_KEYWORDS & properties.keys():
         return True
-    return any(map(_has_keyword_parameter, [*properties.values(), schema.get("items")]))
+    return any(map(_has_hidden_parameter, [*properties.values(), schema.get("items")]))
 
 
 def _tool_instructions(tools: list[Tool], tool_format: ToolCallFormat) -> str:

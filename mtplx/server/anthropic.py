@@ -167,12 +167,15 @@ class Messages(ProtocolHandler):
         tools = [tool for entry in request.tools or () if (tool := entry.tool())]
         hosted = {entry.name for entry in request.tools or ()} - {tool.name for tool in tools}
         is_named = choice.type == "tool" and choice.name not in hosted
+        allowed_tools = [choice.name] if is_named else None
+        if choice.type == "none":
+            allowed_tools = []
         system = [{"role": "system", "content": text_of(request.system)}] if request.system else []
         self.prompt = Conversation(
             messages=system
             + [message for given in request.messages for message in _messages(given)],
             tools=tools,
-            allowed_tools=[choice.name] if is_named else [] if choice.type == "none" else None,
+            allowed_tools=allowed_tools,
             must_call=is_named or (choice.type == "any" and bool(tools)),
             is_parallel=not (choice.disable_parallel_tool_use or is_named),
             effort=_effort(request),
