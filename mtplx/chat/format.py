@@ -42,7 +42,7 @@ class ChatFormat:
     takes_text_arguments: bool  # as JSON text, and not as a mapping
     lists_tools: bool
     has_system_role: bool
-    writes_reasoning: bool  # that a client sends back
+    writes_reasoning: bool  # it renders the reasoning that a client sends back
     has_reasoning_switch: bool  # `enable_thinking` changes the prompt
     has_newline_before_reasoning: bool  # the model writes it, after the generation prompt
     efforts: dict[str, str]  # the template's nearest value for each effort
@@ -68,7 +68,6 @@ class ChatFormat:
         remarked = rendered(_QUESTION, {**call, "content": "«remark»"}, _RESULT)
         thought = rendered(_QUESTION, {**call, "reasoning_content": "«thought»"}, _RESULT)
         by_effort = {value: rendered(_QUESTION, reasoning_effort=value) for value in EFFORTS}
-        accepted = [value for value, text in by_effort.items() if text]
         return cls(
             tokenizer=tokenizer,
             tool_format=tool_format or JSON_CALLS,
@@ -80,9 +79,7 @@ class ChatFormat:
             writes_reasoning="«thought»" in thought,
             has_reasoning_switch=plain != rendered(_QUESTION, enable_thinking=False),
             has_newline_before_reasoning=thought.startswith(plain + "\n"),
-            efforts=_nearest_efforts(
-                accepted, by_effort, rendered(_QUESTION, reasoning_effort="?")
-            ),
+            efforts=_nearest_efforts(by_effort, rendered(_QUESTION, reasoning_effort="?")),
             drops_keyword_parameters="«tool»" in listed and "«keyword»" not in listed,
             puts_text_after_results=tool_format is not None
             and "«remark»" in remarked.partition("«result»")[2],
@@ -97,8 +94,9 @@ class ChatFormat:
         return {"reasoning_effort": self.efforts[effort]}
 
 
-def _nearest_efforts(accepted: list[str], prompts: dict[str, str], unknown: str) -> dict[str, str]:
+def _nearest_efforts(prompts: dict[str, str], unknown: str) -> dict[str, str]:
     """A template knows a value if it treats it unlike an `unknown` one, or spells it out."""
+    accepted = [value for value, prompt in prompts.items() if prompt]
     known = [value for value in accepted if prompts[value] != unknown or value in unknown.lower()]
     return {
         effort: next((value for value in values if value in known), effort)

@@ -24,7 +24,7 @@ def literal(text: str) -> str:
     return json.dumps(text) if text else ""
 
 
-def _unlike(tags: list[str]) -> str:
+def _text_other_than(tags: list[str]) -> str:
     """A terminal for white space and then just enough text to show that none of `tags` follows."""
     prefixes = sorted({tag[:length] for tag in tags for length in range(len(tag))})
     alternatives = []
@@ -35,7 +35,7 @@ def _unlike(tags: list[str]) -> str:
     return rf"/\s{{0,32}}/ ({' | '.join(alternatives)})"
 
 
-def _choices(schema: Schema) -> list[Any]:
+def _enum_values(schema: Schema) -> list[Any]:
     """The only values that a schema allows, if it lists them."""
     values: list[Any] = []
     for branch in schema.branches:
@@ -56,7 +56,7 @@ def _standalone(schema: Schema) -> str:
     return json.dumps(document).replace('"$ref": "#"', '"$ref": "#/$defs/root"')
 
 
-def _is_always_required(schema: Schema, key: str) -> bool:
+def _is_required(schema: Schema, key: str) -> bool:
     objects = [branch for branch in schema.branches if "properties" in branch]
     return any(key in branch.get("required", ()) for branch in objects)
 
@@ -69,7 +69,7 @@ class ArgumentRules:
         self.lines: list[str] = []
         self._names: dict[str, str] = {}  # by the rule's body
         self._gemma_rules: dict[tuple[int, ...], str] = {}
-        self._documents: list[Any] = []  # kept alive, since rules are keyed by their parts' ids
+        self._gemma_schemas: list[Schema] = []  # kept alive, so that the ids above stay unique
 
     def add(self, body: str, options: str = "") -> str:
         if body not in self._names:
@@ -77,20 +77,16 @@ class ArgumentRules:
             self.lines.append(f"{self._names[body]}{options}: {body}")
         return self._names[body]
 
-    def enforceable(self, schema: dict[str, Any]) -> dict[str, Any]:
-        self._documents.append(enforceable(schema, "The schema"))
-        return dict(self._documents[-1])
-
     def arguments(self, parameters: dict[str, Any] | None) -> str:
         """Arguments that fit `parameters`, or any arguments if that is None."""
         parameters = {**(parameters or {}), "type": "object"}
         if "properties" in parameters:
             parameters.setdefault("additionalProperties", False)
         try:
-            root = self.enforceable(parameters)
+            root = enforceable(parameters, "The schema")
         except OptionError as error:  # the model can still use the tool
             log.warning("Warning: a tool's arguments are not held to its schema. %r", str(error))
-            root = self.enforceable({"type": "object"})
+            root = enforceable({"type": "object"}, "The schema")
         notation = self._format.arguments
         if notation == "json":
             return self.add("%json " + json.dumps(root))
@@ -125,13 +121,16 @@ class ArgumentRules:
         to_opener = self.add(f"{ANY_TEXT} {opener}", "[lazy]")
         example = f"example: {to_opener} example* {to_closer}"
         if example not in self.lines:
-            self.lines += [example, f"OTHER_TEXT: {_unlike([before_key, self._format.end])}"]
+            self.lines += [
+                example,
+                f"OTHER_TEXT: {_text_other_than([before_key, self._format.end])}",
+            ]
         return self.add(f"(example | {to_closer} OTHER_TEXT)* {to_closer}")
 
     def _tagged(self, tags: ParameterTags, schema: Schema) -> str:
         def parameters(each: Schema) -> str:
             return " ".join(
-                self._parameter(tags, key, value) + ("" if _is_always_required(each, key) else "?")
+                self._parameter(tags, key, value) + ("" if _is_required(each, key) else "?")
                 for key, value in each.properties.items()
             )
 
@@ -149,7 +148,7 @@ class ArgumentRules:
             opener = tags.opener.format(key=key, is_string=json.dumps(is_string))
             return f"{literal(tags.gap + opener)} {value}"
 
-        if values := _choices(schema):
+        if values := _enum_values(schema):
             alternatives = [
                 opened(True, literal(value + tags.closer))
                 if isinstance(value, str)
@@ -170,13 +169,13 @@ class ArgumentRules:
         key = tuple(map(id, schema.branches))
         if key not in self._gemma_rules:
             name = self._gemma_rules[key] = f"value_{len(self._gemma_rules)}"
-            self._documents.append(schema)
+            self._gemma_schemas.append(schema)
             known = schema if depth < MAX_DEPTH else Schema({})
             self.lines.append(f"{name}: {' | '.join(self._gemma_values(known, depth + 1))}")
         return self._gemma_rules[key]
 
     def _gemma_values(self, schema: Schema, depth: int) -> list[str]:
-        values = _choices(schema)
+        values = _enum_values(schema)
         if values and not any(isinstance(value, dict | list) for value in values):
             return [
                 literal(GEMMA_QUOTE + v + GEMMA_QUOTE if isinstance(v, str) else json.dumps(v))
@@ -208,7 +207,7 @@ class ArgumentRules:
         first = later = '""'  # the members from one on, without and with a comma before them
         for key in sorted(schema.properties, key=str.lower, reverse=True):
             member = f"{literal(key + ':')} {self._gemma(schema.properties[key], depth)} {later}"
-            if _is_always_required(schema, key):
+            if _is_required(schema, key):
                 first, later = self.add(member), self.add(f'"," {member}')
             else:
                 first, later = self.add(f"{member} | {first}"), self.add(f'"," {member} | {later}')

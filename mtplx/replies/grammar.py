@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from mtplx.engine.grammar.json_schema import enforceable
 from mtplx.replies.argument_grammar import ANY_TEXT, ArgumentRules, literal
 from mtplx.replies.tool_formats import ParameterTags, ToolCallFormat
 from mtplx.types import Grammar
@@ -33,7 +34,7 @@ def reply_grammar(
         if tools:
             choices.append(f"{opener} calls")
         if isinstance(otherwise, dict):
-            choices.append(rules.add("%json " + json.dumps(rules.enforceable(otherwise))))
+            choices.append(rules.add("%json " + json.dumps(enforceable(otherwise, "The schema"))))
     space = r"/[ \n]{1,2}/? " if may_start_with_space and otherwise != "text" else ""
     lines = [f"start: {space}({' | '.join(choices)})", *rules.lines]
     return Grammar("lark", "\n".join(lines), "The tools' or the answer's schema")

@@ -48,20 +48,22 @@ def prepare(model: Model, handler: ProtocolHandler) -> Job:
     if not (rendered and isinstance(chat, Conversation)):
         return model.new_job(tokens, options)
     tool_format, tools = model.chat_format.tool_format, _callable_tools(chat)
-    grammar = _grammar(model.chat_format, chat, rendered, options.grammar)
+    grammar = _grammar(model.chat_format, chat, tools, rendered, options.grammar)
     # Under a grammar, a call in another notation would be one that the grammar had not checked.
     notations = tool_format.notations[:1] if grammar else tool_format.notations
     handler.parser = ReplyParser(notations, {tool.name: tool.parameters for tool in tools})
     handler.context_window = model.context_window
     # A client's own grammar describes the whole reply, so the model cannot add reasoning to it.
-    is_own = grammar is not None and grammar is options.grammar and grammar.kind != "json_schema"
+    is_clients_grammar = (
+        grammar is not None and grammar is options.grammar and grammar.kind != "json_schema"
+    )
     if grammar is not options.grammar:  # resolved again, since a grammar is also a drafter
         overrides = handler.overrides | {"grammar": grammar, "json_schema": None}
         options = model.options_for(from_request(overrides, _request_field))
     options = replace(
         options,
         reasoning_phase=rendered.reasoning_phase,
-        may_reason_before_grammar=rendered.invites_reasoning and not is_own,
+        may_reason_before_grammar=rendered.invites_reasoning and not is_clients_grammar,
     )
     return model.new_job(tokens, options)
 
@@ -75,10 +77,16 @@ def _callable_tools(chat: Conversation) -> list[Tool]:
 
 
 def _grammar(
-    chat_format: ChatFormat, chat: Conversation, prompt: Prompt, answer: Grammar | None
+    chat_format: ChatFormat,
+    chat: Conversation,
+    tools: list[Tool],
+    prompt: Prompt,
+    answer: Grammar | None,
 ) -> Grammar | None:
-    """The grammar of the whole reply, if the request restricts it. `answer` is the client's."""
-    tools = _callable_tools(chat)
+    """The grammar of the whole reply, if the request restricts it.
+
+    `tools` are those that may be called, and `answer` is the client's own grammar or schema.
+    """
     may_start_with_space = prompt.reasoning_phase == "open" or (
         prompt.reasoning_phase == "optional" and chat_format.has_newline_before_reasoning
     )

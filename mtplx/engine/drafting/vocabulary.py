@@ -28,7 +28,7 @@ class DraftVocabulary:
         listed = model.head.vocabulary
         self._ids = mx.arange(min(size, model.vocabulary_size)) if listed is None else listed
         self._common = set(to_list(self._ids))
-        special = model.tokenizer.wrapped.added_tokens_decoder
+        special = model.tokenizer.added_tokens
         self._special = {token for token in special if token < model.vocabulary_size} - self._common
         self._kernels, self._whole_output = model.platform.kernels, model.head.output
         self._output = self._kernels.slice_lm_head(self._whole_output, self._ids)
