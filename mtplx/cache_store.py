@@ -23,6 +23,16 @@ def cache_key(description: str, length: int = 16) -> str:
     return hashlib.sha256(description.encode()).hexdigest()[:length]
 
 
+def folder_size(folder: Path) -> int:
+    """The bytes in a folder's files, at any depth. A link to a file counts as that file."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # a broken link, or a file that has just gone
+                size += Path(parent, name).stat().st_size
+    return size
+
+
 @dataclass(frozen=True)
 class CacheStore:
     """A folder of cached files, which several processes may use at once."""

@@ -59,3 +59,17 @@ class Hub(BaseHTTPRequestHandler):
         )
 
     do_HEAD = do_GET
+
+
+def put_in_cache(cache, name, files, commit=COMMIT, branch="main"):
+    """Lay out a repository as the Hub's client does. `files` maps each name to its bytes."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    snapshot = repository / "snapshots" / commit
+    for folder in (snapshot, repository / "blobs", repository / "refs"):
+        folder.mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / branch).write_text(commit)
+    for file, data in files.items():
+        blob = hashlib.sha1(data).hexdigest()
+        (repository / "blobs" / blob).write_bytes(data)
+        (snapshot / file).symlink_to(f"../../blobs/{blob}")
+    return repository

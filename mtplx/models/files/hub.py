@@ -24,6 +24,7 @@ from mtplx.models.files.checkpoint import (
     read_index,
     same_size,
 )
+from mtplx.models.files.other_programs import libraries
 from mtplx.models.files.packs import is_hub_id
 from mtplx.types import ModelError
 
@@ -56,9 +57,7 @@ def find_local(name: str, code: bool = False) -> Path | None:
         return path
     if not is_hub_id(name):
         return None
-    home = Path.home()
-    folders = [home / ".lmstudio/models" / name, home / ".cache/lm-studio/models" / name]
-    folders.append(home / ".mtplx/models" / name.replace("/", "--"))
+    folders = [library.folder_of(name) for library in libraries()]
     with contextlib.suppress(OSError, errors.HFValidationError):
         folders.insert(0, _snapshot(name, code, offline=True))
     return next((folder for folder in folders if not missing_files(folder)), None)
