@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 import mtplx
+from mtplx.background.listener import bind
 from mtplx.bench.workloads import NEW_TEXT
 from mtplx.commands.output import print_table
 from mtplx.engine.output.processor import OutputProcessor
 from mtplx.engine.round.batch import InFlight
 from mtplx.kernels.cpu.registry import CpuKernels
 from mtplx.server.guards import Access
-from mtplx.server.run import bind, http_server
+from mtplx.server.run import http_server
 from mtplx.server.service import Service
 from mtplx.tuning.predict import measure_costs
 from mtplx.tuning.timing import fixed

@@ -19,6 +19,7 @@ from mtplx.commands import (
     report,
     run,
     serve,
+    start,
     tune,
 )
 from mtplx.log import log_for_command
@@ -57,5 +58,6 @@ def main() -> None:
 for command in (
     *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
     *(models.models, pull.pull, inspect.inspect, forge.forge),
+    start.start,
 ):
     main.add_command(command)

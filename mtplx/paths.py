@@ -19,3 +19,7 @@ def config_file() -> Path:
 
 def cache_folder() -> Path:
     return _path("MTPLX_CACHE", "XDG_CACHE_HOME", "~/.cache", "mtplx")
+
+
+def state_folder() -> Path:
+    return _path("MTPLX_STATE", "XDG_STATE_HOME", "~/.local/state", "mtplx")

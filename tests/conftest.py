@@ -30,11 +30,17 @@ def _no_user_config(tmp_path_factory):
     os.environ["MTPLX_CONFIG"] = str(tmp_path_factory.mktemp("none") / "config.toml")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_user_servers(tmp_path_factory):
+    os.environ["MTPLX_STATE"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     path = tmp_path / "config" / "config.toml"
     path.parent.mkdir()
     monkeypatch.setenv("MTPLX_CONFIG", str(path))
+    monkeypatch.setenv("MTPLX_STATE", str(tmp_path / "state"))  # no other test's server is found
     return path
 
 

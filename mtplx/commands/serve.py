@@ -38,6 +38,8 @@ def serve(**given: Any) -> None:
 
 @shared.on_rank_zero
 def _serve(settings: "ServerSettings", **given: Any) -> None:
+    from mtplx.background.listener import bind
+    from mtplx.background.registry import Registration
     from mtplx.server import run
     from mtplx.server.guards import Access, is_loopback
     from mtplx.server.service import Service
@@ -50,10 +52,11 @@ def _serve(settings: "ServerSettings", **given: Any) -> None:
         )
     if settings.idle_timeout and cluster.join():
         raise OptionError(f"{settings.label('idle_timeout')} does not work with several ranks.")
-    listener = run.bind(settings.host, settings.port)
+    listener = bind(settings.host, settings.port)
+    registration = Registration(listener, api_key)
     model = shared.load(given)
     if settings.disk_cache:
         model.cache_on_disk(int(settings.disk_cache * 1e9))
     service = Service(model, settings.parallel, settings.max_queue, settings.idle_timeout)
     access = Access(api_key, (settings.host, *settings.allowed_host), settings.allowed_origin)
-    run.serve(service, access, listener)
+    run.serve(service, access, listener, registration.set_ready)

@@ -5,38 +5,20 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from typing import NoReturn
 
 import uvicorn
 
+from mtplx.background.control import DRAIN_SECONDS
+from mtplx.background.listener import listen
 from mtplx.server.app import create_app
 from mtplx.server.guards import Access
 from mtplx.server.service import Service
-from mtplx.types import OptionError
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 60
 FAILURE_GRACE_SECONDS = 3  # for the errors to reach clients, and for /health to be asked
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Bind the server's socket.
-
-    Call it before loading the model, so that a port in use is reported at once.
-    """
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise OptionError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port."
-        ) from error
-    return listener
 
 
 def http_server(service: Service, access: Access) -> uvicorn.Server:
@@ -58,7 +40,9 @@ def _exit_after_failure(service: Service) -> NoReturn:
     os._exit(1)  # a thread that is stuck inside MLX would hold up an orderly exit
 
 
-def serve(service: Service, access: Access, listener: socket.socket) -> None:
+def serve(
+    service: Service, access: Access, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
     (host, port), server = listener.getsockname()[:2], http_server(service, access)
     # uvicorn raises the signal again after it has shut down. With the default handlers, that would
     # end the process before the engine thread has stopped.
@@ -66,11 +50,12 @@ def serve(service: Service, access: Access, listener: socket.socket) -> None:
         signal.signal(number, server.handle_exit)
     timer = threading.Timer(FAILURE_GRACE_SECONDS, _exit_after_failure, [service])
     service.engine_thread.on_failure = timer.start
-    listener.listen()
+    listen(listener)
     address = f"[{host}]" if ":" in host else host
     speculation = service.model.options().speculation
     log.info("%s Context window: %d tokens.", service.model.budget, service.model.context_window)
     log.info("Serving %s (%s) at http://%s:%d", service.model.name, speculation, address, port)
+    on_ready()
     try:
         server.run([listener])
     finally:

@@ -1,0 +1,78 @@
+"""The small process that runs a background server and keeps its log.
+
+The server's output is a pipe to this process, so the log also gets what native code prints, and a
+last line that says how the server ended.
+"""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import signal
+import subprocess
+import time
+
+from mtplx.background import logs
+from mtplx.background.registry import MODE_VARIABLE
+from mtplx.background.spec import PYTHON_MODULE, ServerSpec
+from mtplx.log import JsonFormatter, TextFormatter, timestamp
+
+MAX_LINE_LENGTH = 2**16  # characters; a longer line is split
+BEGINNING = "Starting the server at"
+ENDING = re.compile(r"The server (?:exited with status \d+|was ended by SIG\w+|could not be run)")
+SERVER_VARIABLES = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONIOENCODING": "utf-8",
+    "PYTHONFAULTHANDLER": "1",  # a crash in native code prints each thread's stack
+    # The Hub's client then reports a download's progress although it has no terminal.
+    "TQDM_POSITION": "-1",
+    "TQDM_MININTERVAL": "5",
+}
+
+
+def supervise(spec: ServerSpec) -> int:
+    """Run the server to its end. Returns 1 if it failed, so that a service manager restarts it."""
+    os.environ.update(spec.variables)
+    _note(spec, f"{BEGINNING} {timestamp(time.time())}.")
+    try:
+        server = _spawn(spec)
+    except OSError as error:
+        _note(spec, f"Error: {error}")
+        _note(spec, "The server could not be run.")
+        return 1
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: server.terminate())
+    assert server.stdout
+    output = io.TextIOWrapper(server.stdout, "utf-8", "replace")  # a carriage return ends a line
+    while line := output.readline(MAX_LINE_LENGTH):
+        if line.strip():
+            _write(spec, line.rstrip("\n"))
+    status = server.wait()
+    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else None
+    _note(spec, f"The server {how or f'exited with status {status}'} at {timestamp(time.time())}.")
+    return 0 if status in (0, -signal.SIGTERM) else 1
+
+
+def _spawn(spec: ServerSpec) -> subprocess.Popen[bytes]:
+    command = [*PYTHON_MODULE, "mtplx", "serve", f"--host={spec.host}", f"--port={spec.port}"]
+    mode = "login" if spec.at_login else "background"
+    return subprocess.Popen(
+        [*command, *spec.arguments],
+        cwd=spec.folder,
+        env={**os.environ, **SERVER_VARIABLES, MODE_VARIABLE: mode},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+
+
+def _note(spec: ServerSpec, message: str) -> None:
+    """Add a line of the supervisor's own, in the format of the server's."""
+    formatter = JsonFormatter() if spec.log_json else TextFormatter()
+    _write(spec, formatter.format(logging.makeLogRecord({"msg": message, "levelname": "INFO"})))
+
+
+def _write(spec: ServerSpec, line: str) -> None:
+    with contextlib.suppress(OSError):  # on a full disk, the pipe must still be emptied
+        logs.append(spec.port, f"{line}\n".encode())
