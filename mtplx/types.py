@@ -129,6 +129,14 @@ class Speculation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LineLimits:
+    """Where an editor wants a completion to end. Each limit is off at 0."""
+
+    min_indent: int = 0  # it ends before a line that starts with fewer spaces and tabs
+    max_seconds: float = 0.0  # it ends with the line that is being written after this time
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """Everything about one generation but its prompt."""
 
@@ -145,3 +153,5 @@ class Options:
     may_reason_before_grammar: bool = False  # whether the model may open a block under a grammar
     logprobs: int | None = None  # how many alternatives to give with each token's own
     cache_prompt: bool = True
+    end_tokens: frozenset[int] = frozenset()  # these end the reply, as the model's own do
+    line_limits: LineLimits = LineLimits()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtplx.chat.conversation import Tool, tool_call, with_text_arguments
+from mtplx.chat.infill import InfillFormat
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies.tool_formats import JSON_CALLS, ToolCallFormat, tool_format_of
 from mtplx.types import Message, OptionError
@@ -46,6 +47,7 @@ class ChatFormat:
     has_reasoning_switch: bool  # `enable_thinking` changes the prompt
     has_newline_before_reasoning: bool  # the model writes it, after the generation prompt
     efforts: dict[str, str]  # the template's nearest value for each effort
+    infill: InfillFormat | None  # None if the model has no tokens for fill-in-the-middle
     # Known faults of real templates:
     drops_keyword_parameters: bool  # a parameter named `type` or `description` is not shown
     puts_text_after_results: bool  # the text beside a call follows its result, and ends the turn
@@ -80,6 +82,7 @@ class ChatFormat:
             has_reasoning_switch=plain != rendered(_QUESTION, enable_thinking=False),
             has_newline_before_reasoning=thought.startswith(plain + "\n"),
             efforts=_nearest_efforts(by_effort, rendered(_QUESTION, reasoning_effort="?")),
+            infill=InfillFormat.find(tokenizer),
             drops_keyword_parameters="«tool»" in listed and "«keyword»" not in listed,
             puts_text_after_results=tool_format is not None
             and "«remark»" in remarked.partition("«result»")[2],

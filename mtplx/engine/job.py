@@ -62,10 +62,11 @@ class InputProcessor:
         if options.max_tokens:
             max_length = min(max_length, len(prompt) + options.max_tokens)
         seed = options.sampling.seed
+        end_tokens = self.tokenizer.end_tokens | options.end_tokens
         return Request(
             tuple(prompt),
             options,
             max_length,
             seed=secrets.randbits(63) if seed is None else seed,
-            end_tokens=frozenset() if options.ignore_eos else self.tokenizer.end_tokens,
+            end_tokens=frozenset() if options.ignore_eos else end_tokens,
         )

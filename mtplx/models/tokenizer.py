@@ -90,10 +90,12 @@ class Tokenizer:
         return next((token for token in opening if token in self.added_tokens), None)
 
     def encode(self, text: str, special_tokens: bool = True, window: int = 0) -> list[int]:
-        """Tokenize `text`.
+        """Tokenize `text`, unless it is far too long for a context `window`."""
+        self.check_size(text, window)
+        return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
 
-        If it is far too long for a context `window`, it is refused without tokenizing all of it.
-        """
+    def check_size(self, text: str, window: int) -> None:
+        """Refuse text that is far too long for a context `window`, without tokenizing all of it."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
@@ -103,7 +105,6 @@ class Tokenizer:
             self._refuse_if_over(window, text, limit)
             if size > limit:
                 raise OptionError(f"The prompt is too long: it is over the limit of {limit} bytes.")
-        return list(self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def _refuse_if_over(self, window: int, text: str, limit: int) -> None:
         """Count the tokens of up to `limit` characters, a chunk at a time, until there are too

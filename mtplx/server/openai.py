@@ -13,6 +13,7 @@ from mtplx.chat.conversation import (
     text_of,
     tool_call,
 )
+from mtplx.chat.infill import Infill
 from mtplx.replies.cursor import Event
 from mtplx.server.protocol import (
     Block,
@@ -196,9 +197,13 @@ class Completions(ProtocolHandler):
         is_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
         if prompt is None or not (isinstance(prompt, str) or is_tokens):
             raise OptionError("prompt must be one string or one list of token ids.")
-        if body.get("echo") or body.get("suffix"):
-            raise OptionError("echo and suffix are not supported.")
+        if body.get("echo"):
+            raise OptionError("echo is not supported.")
         self.prompt, self.overrides["logprobs"] = prompt, body.get("logprobs")
+        if suffix := body.get("suffix"):
+            if not (isinstance(prompt, str) and isinstance(suffix, str)):
+                raise OptionError("With a suffix, both prompt and suffix must be strings.")
+            self.prompt = Infill(prompt, suffix)
 
     def envelope(self, choice: Json | None, whole: bool = False) -> Json:
         """A stream chunk, or the `whole` response, that holds `choice`."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from mtplx.chat.conversation import Conversation, Tool
 from mtplx.chat.format import ChatFormat
+from mtplx.chat.infill import Infill, InfillFormat
 from mtplx.chat.prompt import Prompt, render
 from mtplx.engine.grammar.validation import compile_budget
 from mtplx.engine.job import Job
@@ -17,6 +18,7 @@ from mtplx.settings.schema import GenerationSettings
 from mtplx.settings.sources import from_request
 from mtplx.types import ContextError, Grammar, OptionError, Options
 
+MAX_REPLY_SHARE = 0.25  # of the context window, for which an infill's context files are dropped
 _REQUEST_FIELDS = {setting: f"speculative.{key}" for key, setting in SPECULATIVE_KEYS.items()}
 
 
@@ -25,11 +27,26 @@ def _request_field(setting: str) -> str:
     return _REQUEST_FIELDS.get(setting, setting)
 
 
-def _encode(model: Model, handler: ProtocolHandler) -> tuple[list[int], Prompt | None]:
+def _infill_format(model: Model) -> InfillFormat:
+    if not model.chat_format.infill:
+        raise OptionError(
+            f"{model.name} has no tokens for fill-in-the-middle, so it cannot take a suffix. "
+            "Use a model that has them, such as Qwen."
+        )
+    return model.chat_format.infill
+
+
+def _encode(
+    model: Model, handler: ProtocolHandler, max_tokens: int | None = None
+) -> tuple[list[int], Prompt | None]:
     prompt, window, tokenizer = handler.prompt, model.context_window, model.tokenizer
     if isinstance(prompt, Conversation):
         rendered = render(prompt, model.chat_format)
         return tokenizer.encode(rendered.text, False, window), rendered
+    if isinstance(prompt, Infill):
+        reply_tokens = min(max_tokens or window, int(window * MAX_REPLY_SHARE))
+        tokens, handler.dropped_files = _infill_format(model).encode(prompt, window, reply_tokens)
+        return tokens, None
     return (tokenizer.encode(prompt, True, window) if isinstance(prompt, str) else prompt), None
 
 
@@ -44,8 +61,8 @@ def count_tokens(model: Model, handler: ProtocolHandler) -> int:
 def prepare(model: Model, handler: ProtocolHandler) -> Job:
     """Check a request and make its job. This is slow, so call it outside the event loop."""
     given = from_request(handler.overrides, _request_field)
-    tokens, rendered = _encode(model, handler)
-    handler.prompt_tokens = len(tokens)
+    tokens, rendered = _encode(model, handler, given.max_tokens)
+    handler.prompt_tokens, handler.context_window = len(tokens), model.context_window
     if len(tokens) >= model.context_window:  # before any grammar is compiled for it
         raise ContextError(len(tokens), model.context_window)
     with compile_budget():
@@ -58,6 +75,11 @@ def _options(
 ) -> Options:
     """The request's options with the reply's grammar. It also gives `handler` its parser."""
     options, chat = model.options_for(given), handler.prompt
+    if isinstance(chat, Infill):
+        ends = _infill_format(model).end_tokens
+        return replace(
+            options, end_tokens=ends, line_limits=chat.line_limits, reasoning_phase="closed"
+        )
     if not (rendered and isinstance(chat, Conversation)):
         return options
     tool_format, tools = model.chat_format.tool_format, _callable_tools(chat)
@@ -65,7 +87,6 @@ def _options(
     # Under a grammar, a call in another notation would be one that the grammar had not checked.
     notations = tool_format.notations[:1] if grammar else tool_format.notations
     handler.parser = ReplyParser(notations, {tool.name: tool.parameters for tool in tools})
-    handler.context_window = model.context_window
     # A client's own grammar describes the whole reply, so the model cannot add reasoning to it.
     is_clients_grammar = (
         grammar is not None and grammar is options.grammar and grammar.kind != "json_schema"

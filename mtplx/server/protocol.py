@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 import pydantic
 
 from mtplx.chat.conversation import Conversation
+from mtplx.chat.infill import Infill
 from mtplx.files import suggestion
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies import ReplyParser
@@ -131,7 +132,7 @@ class ProtocolHandler(ABC):
     """
 
     streams_overflow: ClassVar[bool] = False  # report a too long prompt as a stream event
-    prompt: Conversation | str | list[int]
+    prompt: Conversation | Infill | str | list[int]
 
     def __init__(self, body: Json, model_name: str, tokenizer: Tokenizer) -> None:
         self.extensions = extensions = validated(Extensions, body)
@@ -141,6 +142,7 @@ class ProtocolHandler(ABC):
         self.prompt_tokens = 0
         self.parser: ReplyParser | None = None  # a raw prompt has none
         self.context_window = 0
+        self.dropped_files = 0  # the context files of an `Infill` that did not fit
         self.overrides: Json = {key: body.get(key) for key in SHARED_KEYS}
         if "repetition_penalty" not in body:
             self.overrides["repetition_penalty"] = body.get("repeat_penalty")  # llama.cpp's name

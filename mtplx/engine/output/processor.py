@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from mtplx.engine.output.reasoning import ReasoningState, initial_state
-from mtplx.engine.output.text import Detokenizer, StopStrings
+from mtplx.engine.output.text import Detokenizer, LineCutter, StopStrings
 from mtplx.engine.request import Request
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.stats import Logprob, Piece, Result, Stats
@@ -51,6 +51,7 @@ class OutputProcessor:
         self._end_tokens = request.end_tokens
         self._detokenizer = Detokenizer(tokenizer, request.prompt)
         self._stop_strings = StopStrings(options.stop)
+        self._lines = LineCutter(options.line_limits)
         self._started: float | None = None
         self._last_progress = (0.0, 0)  # a time, and the tokens that had been prefilled by then
         self._end_marker = tokenizer.wrapped.think_end or ""
@@ -91,16 +92,19 @@ class OutputProcessor:
         return [self._process(*each) for each in unprocessed if not self.result]
 
     def _process(self, added: RoundTokens, states: list[ReasoningState]) -> Piece:
-        texts, stop_strings = [], self._stop_strings
+        texts, stop_strings, lines = [], self._stop_strings, self._lines
+        self._note_time(added.time)
         for token, (before, after) in zip(added.tokens, pairwise(states), strict=True):
             texts.append(self._text_of(token, before, after))
-            if stop_strings.matched:
+            if stop_strings.matched or lines.has_cut:
                 break
         tokens, logprobs = added.tokens[: len(texts)], added.logprobs[: len(texts)]
         state = states[len(tokens)]
-        if added.finish_reason and not stop_strings.matched:
+        if added.finish_reason and not (stop_strings.matched or lines.has_cut):
             texts[-1] = _join([texts[-1], self._flush(state)])
         finish_reason = "stop" if stop_strings.matched else added.finish_reason
+        if lines.has_cut:
+            finish_reason = "length"
         accepted, text = min(added.accepted, len(tokens)), _join(texts)
         self._tokens += tokens
         self._texts.append(text)
@@ -147,7 +151,7 @@ class OutputProcessor:
         if after.is_open:  # the start marker
             return _Text(text)
         # A stop string ends the answer, not the reasoning before it.
-        text = self._stop_strings.add(text)
+        text = self._lines.add(self._stop_strings.add(text), self.stats.decode_s)
         return _Text(text, answer=text)
 
     def _flush(self, state: ReasoningState) -> _Text:
@@ -156,15 +160,20 @@ class OutputProcessor:
         if state.is_open:
             return _Text(text, reasoning=text)
         text = self._stop_strings.add(text) + self._stop_strings.flush()
+        text = self._lines.add(text, self.stats.decode_s)
         return _Text(text, answer=text)
 
-    def _count(self, added: RoundTokens, emitted: int, accepted: int) -> None:
+    def _note_time(self, time: float) -> None:
         assert self._started is not None
-        stats, elapsed = self.stats, added.time - self._started
+        stats, elapsed = self.stats, time - self._started
         if stats.generated_tokens:
-            stats.decode_tokens += emitted
             stats.decode_s = elapsed - stats.ttft_s
         else:
             stats.ttft_s = elapsed
+
+    def _count(self, added: RoundTokens, emitted: int, accepted: int) -> None:
+        stats = self.stats
+        if stats.generated_tokens:
+            stats.decode_tokens += emitted
         stats.generated_tokens += emitted
         stats.count_round(added.draft_sources, accepted)

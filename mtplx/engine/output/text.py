@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenizers.decoders import DecodeStream
 
 from mtplx.models.tokenizer import Tokenizer
+from mtplx.types import LineLimits
 
 REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are not a whole character
 MAX_CHARACTER_TOKENS = 4  # a character has at most this many bytes
@@ -84,3 +85,29 @@ class StopStrings:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class LineCutter:
+    """Ends a reply at the first line that its `LineLimits` do not allow."""
+
+    def __init__(self, limits: LineLimits) -> None:
+        self._limits = limits
+        self._indent: int | None = None  # so far, while a line after the first has no other text
+        self.has_cut = False
+
+    def add(self, text: str, seconds: float) -> str:
+        """The part of `text` to keep. `seconds` have passed since the reply's first token."""
+        if not (self._limits.min_indent or self._limits.max_seconds):
+            return text
+        for position, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._limits.min_indent:
+                self.has_cut = True
+                return text[:position]
+            elif character == "\n" and 0 < self._limits.max_seconds < seconds:
+                self.has_cut = True
+                return text[: position + 1]
+            else:
+                self._indent = 0 if character == "\n" else None
+        return text
