@@ -26,6 +26,7 @@ from mtplx.load_config import LoadConfig
 from mtplx.machine import GIB
 from mtplx.models import loader
 from mtplx.models.config_faults import explaining_faults
+from mtplx.models.fit import budget_bytes
 from mtplx.models.loader import LoadedModel
 from mtplx.models.locate import ModelFiles
 from mtplx.paths import cache_folder
@@ -57,8 +58,10 @@ class Model:
         load_config: LoadConfig,
         platform: Platform | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        other_models_bytes: int = 0,
     ) -> None:
-        """By default, it runs on the fastest platform that this machine has."""
+        """By default, it runs on the fastest platform that this machine has. Its memory budget is
+        planned as if `other_models_bytes` of the memory in use were free."""
         self.load_config, self.files, self.clock = load_config, load_config.files, clock
         self.settings, self.defaults = load_config.settings, load_config.defaults
         self.name = load_config.files.pack.name
@@ -68,7 +71,7 @@ class Model:
         loaded = load_config.load(platform)
         _check_unchanged(self.files, self._identity)
         self.tokenizer, self.platform = loaded.tokenizer, loaded.platform
-        self.budget = self._plan_budget(self.files, loaded)
+        self.budget = self._plan_budget(self.files, loaded, others=other_models_bytes)
         self.chat_format = ChatFormat.probe(self.tokenizer)
         self.context_window = self.budget.context_window(
             self.files.context_window, self.settings.context_window
@@ -87,9 +90,12 @@ class Model:
         self._engine: Engine | None = self._build_engine(loaded)
         self._lock = threading.Lock()
 
-    def _plan_budget(self, files: ModelFiles, loaded: LoadedModel) -> MemoryBudget:
+    def _plan_budget(
+        self, files: ModelFiles, loaded: LoadedModel, process: int | None = None, others: int = 0
+    ) -> MemoryBudget:
+        total = budget_bytes(self.load_config.machine, self.settings.memory_budget)
         with explaining_faults(files.checkpoint):  # this builds the model's first pass
-            return plan_budget(loaded, self.load_config.machine, self.settings.memory_budget)
+            return plan_budget(loaded, total, process, others)
 
     def _describe_setup(self) -> Setup:
         machine, kv_bits = self.load_config.machine, self.load_config.kv_bits
@@ -111,6 +117,10 @@ class Model:
         kernels.select(Selection.from_profile(self.profile, is_pinned))
         if is_pinned:
             kernels.warn_of_unpinned_layers()
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._engine is not None
 
     @property
     def engine(self) -> Engine:
@@ -152,7 +162,7 @@ class Model:
 
     def _switch_to(self, files: ModelFiles, loaded: LoadedModel) -> None:
         """Work out again all that was derived from the old files."""
-        budget = self._plan_budget(files, loaded)
+        budget = self._plan_budget(files, loaded, self.budget.process)
         budget.context_window(files.context_window, self.context_window)  # raises if it lacks room
         self.budget.weights, self.budget.footprint = budget.weights, budget.footprint
         self.files = self.load_config.files = files

@@ -55,8 +55,12 @@ def _serve(settings: "ServerSettings", **given: Any) -> None:
     listener = bind(settings.host, settings.port)
     registration = Registration(listener, api_key)
     model = shared.load(given)
-    if settings.disk_cache:
-        model.cache_on_disk(int(settings.disk_cache * 1e9))
-    service = Service(model, settings.parallel, settings.max_queue, settings.idle_timeout)
+    service = Service(
+        model,
+        settings.parallel,
+        settings.max_queue,
+        settings.idle_timeout,
+        disk_cache_bytes=int(settings.disk_cache * 1e9),
+    )
     access = Access(api_key, (settings.host, *settings.allowed_host), settings.allowed_origin)
     run.serve(service, access, listener, registration.set_ready)

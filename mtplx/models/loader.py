@@ -31,6 +31,7 @@ class LoadedModel:
     vocabulary_size: int
     head: Head | None = None
     ranks: int = 1
+    weight_bytes: int = 0  # by how much loading the target model and the head raised memory use
 
 
 def load(
@@ -45,10 +46,17 @@ def load(
     refuse_quoted_values(checkpoint)
     tokenizer = tokenizer or load_tokenizer(checkpoint, trusted)
     _check_draft_model(files, tokenizer)
+    before = _settled_memory(platform)
     target = load_target(checkpoint, platform, files.bits, kv_bits, trusted, group)
     size = int(checkpoint.text_config.get("vocab_size") or len(tokenizer.wrapped))
     ranks = group.size() if group else 1
-    return _with_head(LoadedModel(target, tokenizer, platform, size, ranks=ranks), files)
+    model = _with_head(LoadedModel(target, tokenizer, platform, size, ranks=ranks), files)
+    return replace(model, weight_bytes=max(0, _settled_memory(platform) - before))
+
+
+def _settled_memory(platform: Platform) -> int:
+    platform.device.release_memory()
+    return platform.device.memory_in_use()
 
 
 def with_other_head(model: LoadedModel, files: ModelFiles) -> LoadedModel:

@@ -55,11 +55,25 @@ class ModelFiles:
         return repr([self.checkpoint.identity, drafter and drafter.identity, self.bits])
 
     def read_again(self) -> "ModelFiles":
-        """What the same places hold now."""
+        """What the same places hold now. Nothing is downloaded."""
         checkpoint = Checkpoint(self.checkpoint.path, self.checkpoint.name)
         checkpoint.shards()
         _check_architecture(checkpoint.name, checkpoint.config, self.trust_remote_code)
-        return replace(self, checkpoint=checkpoint)._find_drafter()
+        return replace(self, checkpoint=checkpoint, may_download_head=False)._find_drafter()
+
+    def weight_bytes(self, machine: Machine) -> int:
+        """An estimate of the memory that the target model and the head take on each rank."""
+        checkpoint = self.checkpoint
+        shards = checkpoint.shards()
+        size = (
+            memory_needed(checkpoint.config, _size_of(shards) // machine.ranks, self.bits)
+            - WORKING_MEMORY
+        )
+        if self.draft_model:
+            size += _size_of(self.draft_model.shards())
+        elif self.head:
+            size += _size_of([path for path in self.head.files if path not in shards])
+        return size
 
     def with_head(
         self, name: str, machine: Machine, must_fit: bool = True, may_download: bool = True

@@ -1,13 +1,12 @@
 """Totals over all requests, for /metrics (Prometheus) and /stats."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mtplx.engine.scheduling.thread import EngineThread
 from mtplx.server.protocol import CANCELLED, Failure
 from mtplx.stats import Stats
 
@@ -20,8 +19,8 @@ COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine_thread: EngineThread) -> None:
-        self._engine_thread, self.total, self.last = engine_thread, Stats(), Stats()
+    def __init__(self, gauges: Callable[[], dict[str, int]]) -> None:
+        self._gauges, self.total, self.last = gauges, Stats(), Stats()
         self.requests: Counter[str] = Counter()  # by HTTP status, or "cancelled"
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -55,7 +54,7 @@ class Metrics(Collector):
         yield _labelled(
             "accepted_tokens", "source", {s: t.accepted for s, t in total.by_source.items()}
         )
-        for name, value in self._engine_thread.gauges().items():
+        for name, value in self._gauges().items():
             yield GaugeMetricFamily(f"mtplx_{name}", name.replace("_", " ").capitalize(), value)
 
     def exposition(self) -> bytes:

@@ -131,12 +131,13 @@ class ProtocolHandler(ABC):
     `closing`. For a reply that is not streamed, those events are discarded and `whole` is sent.
     """
 
+    media_type: ClassVar[str] = "text/event-stream"  # of a streamed reply
     streams_overflow: ClassVar[bool] = False  # report a too long prompt as a stream event
     prompt: Conversation | Infill | str | list[int]
 
     def __init__(self, body: Json, model_name: str, tokenizer: Tokenizer) -> None:
         self.extensions = extensions = validated(Extensions, body)
-        self.model, self.stream = extensions.model or model_name, bool(extensions.stream)
+        self.model, self.stream = model_name, bool(extensions.stream)
         self.tokenizer, self.created = tokenizer, int(time.time())
         self.blocks: list[Block] = []
         self.prompt_tokens = 0

@@ -1,30 +1,23 @@
-"""Connects the HTTP handlers to the engine thread: requests go in, and reply events come out."""
+"""What all requests share: the models, the engine thread and the metrics."""
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
-from mtplx.engine.job import Job
-from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
-from mtplx.engine.scheduling.thread import EngineThread, IdleUnload
-from mtplx.log import STATISTICS
+from mtplx.engine.scheduling.pool import ModelPool
+from mtplx.engine.scheduling.thread import EngineThread
+from mtplx.load_config import LoadConfig
 from mtplx.model import Model
 from mtplx.server.guards import RequestRejected
 from mtplx.server.metrics import Metrics
-from mtplx.server.protocol import CANCELLED, Failure, ProtocolHandler
-from mtplx.server.request_log import RequestRecord
-from mtplx.stats import Piece, Stats
+from mtplx.server.models import ServedModel, ServedModels
+from mtplx.server.protocol import Failure
 from mtplx.types import BusyError, ClusterError, ContextError, EngineError, ModelError, MtplxError
 
-log = logging.getLogger(__name__)
-
-KEEP_ALIVE_SECONDS = 5.0
 PREPARING_THREADS = 64
 LARGE_BODY_BYTES = 2**20
 LARGE_BODY_THREADS = 2
-LOGGED_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens")
 
 
 def failure_of(error: Exception) -> Failure:
@@ -41,22 +34,24 @@ def failure_of(error: Exception) -> Failure:
 
 
 class Service:
-    """The model, its engine thread and its metrics, shared by all requests."""
-
     def __init__(
-        self, model: Model, parallel: int, queue_limit: int, idle_seconds: float | None = None
+        self,
+        model: Model,
+        parallel: int,
+        queue_limit: int,
+        idle_seconds: float | None = None,
+        others: Sequence[LoadConfig] = (),
+        disk_cache_bytes: int = 0,
     ) -> None:
-        self.model, self.tokenizer = model, model.tokenizer
-        self.engine_thread = EngineThread(
-            lambda: model.engine,
-            Scheduler(default_chunk_tokens(model.platform), parallel, model.budget),
-            queue_limit,
-            IdleUnload(idle_seconds, model.unload) if idle_seconds else None,
-        )
+        """`model` is the default. The `others` are loaded when a request names them."""
+        self.model = model
+        self.models = ServedModels(model, others, parallel, disk_cache_bytes)
+        pool = ModelPool([served.runner for served in self.models], idle_seconds)
+        self.engine_thread = EngineThread(pool, queue_limit)
         # Enough threads that slow requests leave some free. Large ones take turns, to save memory.
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
         self._threads_for_large = ThreadPoolExecutor(LARGE_BODY_THREADS, "prepare-large")
-        self.metrics = Metrics(self.engine_thread)
+        self.metrics = Metrics(self.gauges)
         if model.load_config.communicator:
             model.load_config.communicator.on_failure.append(self.engine_thread.abandon)
 
@@ -64,90 +59,48 @@ class Service:
         """Where to parse a request and make its job."""
         return self._threads_for_large if len(body) > LARGE_BODY_BYTES else self._threads
 
+    @contextlib.asynccontextmanager
+    async def opened(self, served: ServedModel) -> AsyncIterator[Model]:
+        """The model, to make a job with. Only the first request has to wait for a load, and the
+        weights then stay until it has submitted its job or left this block."""
+        if served.model:
+            yield served.model
+        else:
+            async with self._reserved(served) as model:
+                yield model
 
-class Reply:
-    """Submits a job to the engine thread, and receives its output on the event loop.
+    async def load(self, served: ServedModel) -> Model:
+        """Bring the weights into memory, when it is this model's turn."""
+        async with self._reserved(served) as model:
+            return model
 
-    If the client disconnects, the job is cancelled, whether or not the reply is being read.
-    """
+    @contextlib.asynccontextmanager
+    async def _reserved(self, served: ServedModel) -> AsyncIterator[Model]:
+        load = self.engine_thread.load(served.runner)
+        try:
+            await asyncio.wrap_future(load)
+            assert served.model
+            yield served.model
+        finally:  # if this task was cancelled, the load is still to come
+            load.add_done_callback(lambda _: self.engine_thread.release(served.runner))
 
-    def __init__(
-        self,
-        service: Service,
-        handler: ProtocolHandler,
-        job: Job,
-        record: RequestRecord,
-        disconnect: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._service, self._handler, self._job, self._record = service, handler, job, record
-        self._updates: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        self._is_closed = False
-        self.failure: Failure | None = CANCELLED  # until the reply ends in another way
-        service.engine_thread.submit(self._job, self._deliver)
-        self._disconnect_task = asyncio.ensure_future(disconnect())
-        self._disconnect_task.add_done_callback(lambda _: self.close())
+    async def unload(self, served: ServedModel) -> None:
+        """Free the weights now, or when the model's requests have ended. A cluster keeps them."""
+        if not served.load_config.communicator:
+            await asyncio.wrap_future(self.engine_thread.unload(served.runner))
 
-    def _deliver(self, update: Piece | Exception) -> None:
-        """Called on the engine thread with each piece of output, or with an error."""
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
-
-    def close(self) -> None:
-        """Stop the job and record its outcome, when the reply ends or the client disconnects."""
-        if self._is_closed:
-            return
-        self._is_closed = self._job.is_cancelled = True
-        self._disconnect_task.cancel()
-        self._updates.put_nowait(None)
-        output, metrics, details = self._job.output, self._service.metrics, self._record.details
-        stats = Stats() + output.stats  # a copy, since the engine may yet finish a round
-        self._record.failure = self.failure
-        details |= {name: getattr(stats, name) for name in LOGGED_COUNTS}
-        metrics.count(self.failure)
-        if stats.generated_tokens:
-            metrics.add(stats)
-        if result := output.result:
-            details["finish_reason"] = result.finish_reason
-            summary = self._service.model.summary(result, self._job.sequence.request.options)
-            log.info("%s", summary, extra={**STATISTICS, "fields": {"stats": stats.to_dict()}})
-
-    async def sse_events(self) -> AsyncIterator[str]:
-        """Yield the reply as server-sent events, with keep-alive events while there is no text."""
-        with contextlib.closing(self):
-            try:
-                yield "".join(self._handler.opening())
-                text, is_last = await self._next_events()
-                while not is_last:
-                    yield text
-                    text, is_last = await self._next_events()
-            except Exception as error:
-                log.exception("A reply could not be written")
-                text = self._fail(failure_of(error))
-        yield text
-
-    async def _next_events(self) -> tuple[str, bool]:
-        """Wait for something to send. Returns it, and whether it ends the reply."""
-        deadline = self._loop.time() + KEEP_ALIVE_SECONDS
-        while True:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    update = await self._updates.get()
-            except TimeoutError:
-                return self._handler.keep_alive(), False
-            if update is None or self._is_closed:
-                return "", True
-            if isinstance(update, Exception):
-                return self._fail(failure_of(update)), True
-            text = self._handler.encode(update)
-            if update.result:
-                text += "".join(self._handler.closing(update.result))
-                self.failure = None
-                return text, True
-            if text:
-                return text, False
-
-    def _fail(self, failure: Failure) -> str:
-        """The events that end the reply with `failure`."""
-        self.failure = failure
-        return "".join(self._handler.streamed_error(failure))
+    def gauges(self) -> dict[str, int]:
+        runners = [served.runner for served in self.models]
+        batchers = [batcher for runner in runners if (batcher := runner.batcher)]
+        prefixes = [batcher.engine.prefix_cache for batcher in batchers]
+        waiting = sum(len(runner.waiting) + len(runner.loads) for runner in runners)
+        return {
+            "requests_running": sum(len(batcher.running) for batcher in batchers),
+            "requests_waiting": waiting + sum(len(batcher.waiting) for batcher in batchers),
+            "model_loaded": len(batchers),
+            "memory_budget_bytes": self.model.budget.total,
+            "sequence_bytes": sum(runner.sequence_bytes for runner in runners),
+            "prefix_cache_bytes": sum(runner.prefix_bytes for runner in runners),
+            # All models share one folder, and each counts the whole of it.
+            "disk_cache_bytes": max((p.disk.used for p in prefixes if p and p.disk), default=0),
+        }

@@ -332,7 +332,7 @@ def test_ten_tool_turns_reuse_the_previous_prompt(qwen, monkeypatch, turn):
 
 
 def test_a_model_without_tools_in_its_template_can_still_be_made_to_call(llama, monkeypatch):
-    monkeypatch.setattr("mtplx.server.service.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("mtplx.server.reply.KEEP_ALIVE_SECONDS", 0)
     service, schema = (
         Service(llama, 1, 0),
         {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]},

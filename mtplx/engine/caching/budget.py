@@ -8,14 +8,27 @@ import mlx.core as mx
 from mtplx.engine.caching.layout import caches_after_one_token
 from mtplx.kernels.growth import spare_positions
 from mtplx.kernels.interface import Footprint
-from mtplx.machine import GIB, Machine
+from mtplx.machine import GIB
 from mtplx.models.layers.model_cache import ModelCache
 from mtplx.models.loader import LoadedModel
 from mtplx.types import MAX_DRAFTS, OptionError
 
-SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
 MIN_CONTEXT = 256
 MAX_WORKING_BYTES = 2 * GIB
+
+
+def buffer_room(total: int, weights: int) -> int:
+    """Freed buffers that MLX may keep for reuse."""
+    return min(GIB, max(0, total - weights) // 10)
+
+
+def working_room(total: int, weights: int) -> int:
+    """Left free for a pass's own arrays, and for requests on their way in."""
+    return min(MAX_WORKING_BYTES, max(0, total - weights) // 4)
+
+
+def cache_room(total: int, weights: int) -> int:
+    return total - weights - buffer_room(total, weights) - working_room(total, weights)
 
 
 @dataclass
@@ -23,23 +36,24 @@ class MemoryBudget:
     """In bytes. The scheduler and the prefix cache share one, which a reload may update."""
 
     total: int
-    weights: int
+    weights: int  # all that is in use when this model is loaded alone, and has no caches
     footprint: Footprint
-
-    @property
-    def buffers(self) -> int:
-        """Freed buffers that MLX may keep for reuse."""
-        return min(GIB, max(0, self.total - self.weights) // 10)
-
-    @property
-    def working(self) -> int:
-        """Left free for a pass's own arrays, and for requests on their way in."""
-        return min(MAX_WORKING_BYTES, max(0, self.total - self.weights) // 4)
+    process: int = 0  # the part of `weights` that an unload does not free
+    cache_limit: int | None = None  # what other models leave for this one's caches
 
     @property
     def caches(self) -> int:
         """Live sequences take what they need of this, and prefixes may have the rest."""
-        return self.total - self.weights - self.buffers - self.working
+        return cache_room(self.total, self.weights)
+
+    @property
+    def working(self) -> int:
+        return working_room(self.total, self.weights)
+
+    @property
+    def available(self) -> int:
+        """What the caches may take now."""
+        return self.caches if self.cache_limit is None else min(self.caches, self.cache_limit)
 
     def sequence(self, tokens: int) -> int:
         """What the caches of one sequence of this length take at most, with a draft and spare room.
@@ -61,21 +75,20 @@ class MemoryBudget:
         return asked or min(longest, fits)
 
     def __str__(self) -> str:
-        parts = self.total, self.weights, max(0, self.caches), self.buffers + self.working
+        working = self.working + buffer_room(self.total, self.weights)
+        parts = self.total, self.weights, max(0, self.caches), working
         return (
             "Memory budget {:.2f} GB: {:.2f} for the model, {:.2f} for sequences and cached "
             "prompts, {:.2f} to work in."
         ).format(*(part / 1e9 for part in parts))
 
 
-def plan_budget(model: LoadedModel, machine: Machine, gigabytes: float | None) -> MemoryBudget:
+def plan_budget(model: LoadedModel, total: int, process: int | None, others: int) -> MemoryBudget:
+    """`others` is what other models have in use. Without `process`, that is measured."""
     footprint = ModelCache(caches_after_one_token(model)).footprint()
-    model.platform.device.release_memory()
-    usable = machine.usable_memory * (1 if machine.metal else SHARED_MACHINE)
-    budget = MemoryBudget(
-        int(gigabytes * 1e9 if gigabytes else usable),
-        model.platform.device.memory_in_use(),
-        footprint,
-    )
-    mx.set_cache_limit(budget.buffers)
+    if process is None:
+        model.platform.device.release_memory()
+        process = max(0, model.platform.device.memory_in_use() - others - model.weight_bytes)
+    budget = MemoryBudget(total, process + model.weight_bytes, footprint, process)
+    mx.set_cache_limit(buffer_room(total, budget.weights))
     return budget

@@ -58,6 +58,10 @@ class Batcher:
     def is_idle(self) -> bool:
         return not self._jobs
 
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
+
     def add(self, job: Job) -> None:
         self._jobs[job.sequence] = job
         self.waiting.append(job.sequence)
@@ -91,6 +95,15 @@ class Batcher:
         *_, last = self.stream(job)
         assert last.result
         return last.result
+
+    def preempt_all(self) -> list[Job]:
+        """Give up the unfinished jobs, which any engine of this model can resume. Drain first."""
+        self.release_ended()
+        for sequence in self.running:
+            self.engine.cache_prefix(sequence)
+        jobs = self.jobs
+        self.close()
+        return jobs
 
     def close(self) -> None:
         """Drop every job without caching it."""

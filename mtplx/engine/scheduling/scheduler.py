@@ -58,7 +58,7 @@ class Scheduler:
             if running and not self._fits([*running, waiting[0]], EXPECTED_GROWTH):
                 break
             running.append(waiting.pop(0))
-        free_bytes = max(0, self.memory.caches - self._bytes(running)) if self.memory else None
+        free_bytes = self._free_bytes(running)
         decoding = [sequence for sequence in running if sequence.can_decode]
         limit = self._shared_limit(max_shared_tokens) if decoding else self.chunk_tokens
         # One prompt is prefilled at a time: the one that is nearest to its first token.
@@ -78,12 +78,20 @@ class Scheduler:
         return limit if max_shared_tokens is None else min(limit, max_shared_tokens)
 
     def _fits(self, sequences: list[Sequence], growth: int = 0) -> bool:
-        return not self.memory or self._bytes(sequences, growth) <= self.memory.caches
+        memory = self.memory
+        return not memory or expected_bytes(memory, sequences, growth) <= memory.available
 
-    def _bytes(self, sequences: list[Sequence], growth: int = 0) -> int:
-        assert self.memory
-        lengths = (len(s.tokens) + min(growth, s.remaining_tokens) for s in sequences)
-        return sum(map(self.memory.sequence, lengths))
+    def _free_bytes(self, running: list[Sequence]) -> int | None:
+        memory = self.memory
+        return max(0, memory.available - expected_bytes(memory, running, 0)) if memory else None
+
+
+def expected_bytes(
+    memory: MemoryBudget, sequences: Items[Sequence], growth: int = EXPECTED_GROWTH
+) -> int:
+    """What the sequences' caches take once each has gained `growth` tokens."""
+    lengths = (len(s.tokens) + min(growth, s.remaining_tokens) for s in sequences)
+    return sum(map(memory.sequence, lengths))
 
 
 def _chunk(sequence: Sequence, limit: int) -> int:

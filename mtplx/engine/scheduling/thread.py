@@ -1,14 +1,14 @@
-"""The one thread that drives the engine for a server. Other threads hand it jobs."""
+"""The one thread that drives the engines of a server. Other threads hand it jobs."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import Future
 
 from mtplx.engine.job import Job
-from mtplx.engine.round.engine import Engine
-from mtplx.engine.scheduling.batcher import Batcher
-from mtplx.engine.scheduling.scheduler import Scheduler
+from mtplx.engine.scheduling.pool import ModelPool
+from mtplx.engine.scheduling.runner import ModelRunner
 from mtplx.kernels.interface import release_thread
 from mtplx.stats import Piece
 from mtplx.types import BusyError, EngineError
@@ -20,28 +20,13 @@ STUCK_SECONDS = 5  # how long `stop` waits for the thread after a failure
 Deliver = Callable[[Piece | Exception], None]  # it is called on the engine's thread
 
 
-class IdleUnload(NamedTuple):
-    """What to do when no request has come for a while."""
-
-    seconds: float
-    unload: Callable[[], None]
-
-
 class EngineThread:
-    def __init__(
-        self,
-        get_engine: Callable[[], Engine],
-        scheduler: Scheduler,
-        max_waiting: int,
-        idle_unload: IdleUnload | None = None,
-    ) -> None:
-        """`get_engine` loads the model again if it has been unloaded."""
-        self._get_engine, self._scheduler, self._idle_unload = get_engine, scheduler, idle_unload
-        self._capacity = scheduler.max_running + max_waiting
-        self._batcher: Batcher | None = Batcher(get_engine(), scheduler)
+    def __init__(self, pool: ModelPool, max_waiting: int) -> None:
+        self._pool, self._capacity = pool, pool.runners[0].max_running + max_waiting
         self._changed = threading.Condition()  # it guards the fields below
-        self._submitted: list[Job] = []  # that the batcher has not been given yet
+        self._inbox: list[Callable[[], None]] = []  # changes to the runners, for the thread to make
         self._receivers: dict[Job, Deliver] = {}  # of the jobs that still await their last event
+        self._futures: list[Future[None]] = []  # of loads and unloads
         self._is_stopping = False
         self._failure: Exception | None = None
         self.on_failure: Callable[[], None] = lambda: None  # it is called once, on any thread
@@ -53,16 +38,63 @@ class EngineThread:
         """Why no request can be served any more."""
         return self._failure
 
-    def submit(self, job: Job, deliver: Deliver) -> None:
+    def submit(self, runner: ModelRunner, jobs: dict[Job, Deliver]) -> None:
+        """Queue all of one request's jobs, or none of them."""
+        arrived = time.monotonic()
         with self._changed:
-            if self._failure:
-                raise self._failure
-            if len([other for other in self._receivers if not other.has_ended]) >= self._capacity:
-                raise BusyError(
-                    f"{self._capacity} requests are running or waiting. Try again shortly."
-                )
-            self._receivers[job] = deliver
-            self._submitted.append(job)
+            self._check_room(len(jobs))
+            self._receivers |= jobs
+            self._post(lambda: runner.waiting.update(dict.fromkeys(jobs, arrived)))
+
+    def load(self, runner: ModelRunner) -> Future[None]:
+        """Queue for the model to be loaded. It then stays until it gets a job, or `release`."""
+        arrived = time.monotonic()
+        with self._changed:
+            self._check_room(1)
+            future = self._new_future()
+            self._post(lambda: runner.loads.update({future: arrived}))
+        return future
+
+    def release(self, runner: ModelRunner) -> None:
+        """No job follows the `load`."""
+
+        def release() -> None:
+            runner.is_reserved = False
+
+        self._post(release)
+
+    def unload(self, runner: ModelRunner) -> Future[None]:
+        """An idle model is unloaded before the future is done, and a busy one when it is idle."""
+
+        def unload() -> None:
+            if runner.batcher and runner.is_idle:
+                self._pool.unload(runner, "As asked")
+            runner.unloads_when_idle = not runner.is_idle
+            future.set_result(None)
+
+        with self._changed:
+            self._check_room(0)
+            future = self._new_future()
+            self._post(unload)
+        return future
+
+    def _check_room(self, count: int) -> None:
+        if self._failure:
+            raise self._failure
+        self._futures = [future for future in self._futures if not future.done()]
+        unfinished = [job for job in self._receivers if not job.has_ended]
+        if count and len(unfinished) + len(self._futures) + count > self._capacity:
+            raise BusyError(f"{self._capacity} requests are running or waiting. Try again shortly.")
+
+    def _new_future(self) -> Future[None]:
+        future: Future[None] = Future()
+        future.set_running_or_notify_cancel()  # so that the caller cannot cancel it
+        self._futures.append(future)
+        return future
+
+    def _post(self, change: Callable[[], None]) -> None:
+        with self._changed:
+            self._inbox.append(change)
             self._changed.notify()
 
     def abandon(self, error: Exception) -> None:
@@ -75,6 +107,9 @@ class EngineThread:
         for job, deliver in receivers.items():
             job.error = error
             _send(job, deliver, error)
+        for future in self._futures:
+            if not future.done():
+                future.set_exception(error)
         self.on_failure()
 
     def stop(self) -> None:
@@ -83,24 +118,13 @@ class EngineThread:
             self._changed.notify()
         self._thread.join(STUCK_SECONDS if self._failure else None)
 
-    def gauges(self) -> dict[str, int]:
-        batcher, memory = self._batcher, self._scheduler.memory
-        assert memory
-        running = list(batcher.running) if batcher else []
-        prefixes = batcher.engine.prefix_cache if batcher else None
-        return {
-            "requests_running": len(running),
-            "requests_waiting": len(self._submitted) + (len(batcher.waiting) if batcher else 0),
-            "model_loaded": 1 if batcher else 0,
-            "memory_budget_bytes": memory.total,
-            "sequence_bytes": sum(memory.sequence(len(each.tokens)) for each in running),
-            "prefix_cache_bytes": prefixes.used + prefixes.ngrams.used if prefixes else 0,
-            "disk_cache_bytes": prefixes.disk.used if prefixes and prefixes.disk else 0,
-        }
-
     def _run(self) -> None:
         try:
-            self._work()
+            while not self._is_stopping:
+                self._step()
+                if not self._pool.has_work:
+                    self._wait_for_work()
+            self._pool.close()
         except BaseException as cause:  # a panic in a Rust library is not an Exception
             log.exception("The engine cannot go on")
             name = type(cause).__name__
@@ -108,58 +132,26 @@ class EngineThread:
         finally:
             release_thread()
 
-    def _work(self) -> None:
-        while not self._is_stopping:
-            if self._submitted:
-                self._take_submitted()
-            elif self._batcher and not self._batcher.is_idle:
-                self._step(self._batcher)
-            else:
-                self._wait_for_work()
-        if self._batcher:
-            self._batcher.drain()
-            self._batcher.release_ended()  # a reply that has just ended is still worth caching
-            self._batcher.close()
-            if prefix_cache := self._batcher.engine.prefix_cache:
-                prefix_cache.close()
-
-    def _step(self, batcher: Batcher) -> None:
-        """In `_work`, these variables would keep the last job alive while the thread is idle. The
+    def _step(self) -> None:
+        """In `_run`, these variables would keep the last job alive while the thread is idle. The
         traceback of its error would then keep the weights in memory after an unload."""
-        for job, event in batcher.step():
+        if self._inbox:
+            self._read_inbox()
+        for job, event in self._pool.step():
             self._deliver(job, event)
 
-    def _wait_for_work(self) -> None:
-        idle_unload = self._idle_unload if self._batcher else None
+    def _read_inbox(self) -> None:
         with self._changed:
+            changes, self._inbox = self._inbox, []
             self._forget_cancelled()
-            timeout = idle_unload.seconds if idle_unload else None
-            if self._changed.wait_for(lambda: self._submitted or self._is_stopping, timeout):
-                return
-        assert idle_unload
-        self._batcher = None
-        try:
-            idle_unload.unload()
-        except Exception:  # this thread must live on, or every later request would hang
-            log.exception("The idle model could not be unloaded")
-        else:
-            log.info("Idle for %g s: unloaded the model", idle_unload.seconds)
+        for change in changes:
+            change()
 
-    def _take_submitted(self) -> None:
-        error = None
-        try:
-            self._batcher = self._batcher or Batcher(self._get_engine(), self._scheduler)
-        except Exception as failure:
-            error = failure
+    def _wait_for_work(self) -> None:
         with self._changed:
-            jobs, self._submitted = self._submitted, []
             self._forget_cancelled()
-        for job in jobs:
-            if self._batcher:
-                self._batcher.add(job)
-            elif error:
-                job.error = error
-                self._deliver(job, error)
+            timeout = self._pool.seconds_to_next_unload()
+            self._changed.wait_for(lambda: self._inbox or self._is_stopping, timeout)
 
     def _forget_cancelled(self) -> None:
         self._receivers = {job: to for job, to in self._receivers.items() if not job.is_cancelled}

@@ -10,8 +10,9 @@ import mlx.core as mx
 import pytest
 
 from mtplx.engine.scheduling.batcher import Batcher
-from mtplx.engine.scheduling.scheduler import Scheduler
-from mtplx.engine.scheduling.thread import EngineThread, IdleUnload
+from mtplx.engine.scheduling.pool import ModelPool
+from mtplx.engine.scheduling.runner import ModelRunner
+from mtplx.engine.scheduling.thread import EngineThread
 from mtplx.engine.sequence import Sequence
 from mtplx.types import BusyError, ClusterError, EngineError, ModelError
 from tests.support.conversations import PROMPT
@@ -23,15 +24,18 @@ OPTIONS = {"max_tokens": 5, "ignore_eos": True, "depth": 2}
 
 
 class Served:
-    """A model behind an engine's thread, which unloads it as soon as it is idle."""
+    """A model behind an engine's thread."""
 
-    def __init__(self, model):
+    def __init__(self, model, max_running=1, max_waiting=1, idle_seconds=None):
         self.model, self.unloads = model, queue.Queue()
-        scheduler, idle_unload = Scheduler(16, 1, model.budget), IdleUnload(0.001, self._unload)
-        self.thread = EngineThread(lambda: model.engine, scheduler, 1, idle_unload)
-        self.wait_for_the_unload()
+        self.name, self.budget, self.weight_bytes = model.name, model.budget, 0
+        self.runner = ModelRunner(self, max_running)
+        self.thread = EngineThread(ModelPool([self.runner], idle_seconds), max_waiting)
 
-    def _unload(self):
+    def load(self):
+        return self.model.engine
+
+    def unload(self):
         try:
             self.model.unload()
         finally:
@@ -40,14 +44,21 @@ class Served:
     def wait_for_the_unload(self):
         self.unloads.get(timeout=PATIENCE)
 
+    def submit(self, deliver=None, **options):
+        job = self.model.new_job(PROMPT[:4], self.model.options(**OPTIONS | options))
+        events = queue.Queue()
+        self.thread.submit(self.runner, {job: deliver or events.put})
+        return job, events
+
     def ask(self):
-        return last_event(submit(self.thread, self.model)[1])
+        return last_event(self.submit()[1])
 
 
-def submit(thread, model, **options):
-    job, events = model.new_job(PROMPT[:4], model.options(**OPTIONS | options)), queue.Queue()
-    thread.submit(job, events.put)
-    return job, events
+class Afresh(Served):
+    """Its engine is its own, so that a test may leave it broken."""
+
+    def load(self):
+        return self.model.new_engine()
 
 
 def last_event(events):
@@ -62,7 +73,8 @@ def last_event(events):
 
 @pytest.fixture(params=[load, load_stock], ids=["kernels", "mac"])
 def served(request, checkpoint):
-    served = Served(request.param(checkpoint("qwen3_5")))
+    served = Served(request.param(checkpoint("qwen3_5")), idle_seconds=0.001)
+    served.wait_for_the_unload()
     yield served
     served.thread.stop()
 
@@ -75,13 +87,13 @@ def failing(error):
 
 
 def test_an_idle_model_is_unloaded_and_comes_back_after_a_failed_reload(served, monkeypatch):
-    assert served.thread.gauges()["model_loaded"] == 0
+    assert not served.runner.batcher
     before = served.ask()
     served.wait_for_the_unload()
     with monkeypatch.context() as patch:
         patch.setattr("mtplx.models.loader.load", failing(ModelError))
         assert isinstance(served.ask(), ModelError)
-    assert served.thread.gauges()["model_loaded"] == 0
+    assert not served.runner.batcher
     assert served.ask().tokens == before.tokens
 
 
@@ -112,13 +124,14 @@ def test_requests_are_served_after_an_unload_that_failed(served, monkeypatch, ca
 
 
 def test_a_full_queue_refuses_and_a_stop_leaves_nothing_in_the_engine(llama):
-    thread = EngineThread(lambda: llama.engine, Scheduler(16), max_waiting=1)
+    served = Served(llama)
+    thread = served.thread
     try:
-        (_, events), (second, _) = (submit(thread, llama, max_tokens=8000) for _ in range(2))
+        (_, events), (second, _) = (served.submit(max_tokens=8000) for _ in range(2))
         with pytest.raises(BusyError, match="2 requests"):
-            submit(thread, llama)
+            served.submit()
         second.is_cancelled = True
-        submit(thread, llama)
+        served.submit()
         events.get(timeout=PATIENCE)
     finally:
         thread.stop()
@@ -126,15 +139,16 @@ def test_a_full_queue_refuses_and_a_stop_leaves_nothing_in_the_engine(llama):
 
 
 def test_abandoning_fails_what_is_under_way_and_not_what_has_finished(llama):
-    thread, error = EngineThread(llama.new_engine, Scheduler(16, 2), 0), ClusterError("planted")
+    served = Afresh(llama, max_running=2, max_waiting=0)
+    thread, error = served.thread, ClusterError("planted")
     try:
-        (_, endless), (short, events) = (submit(thread, llama, max_tokens=n) for n in (8000, 1))
+        (_, endless), (short, events) = (served.submit(max_tokens=n) for n in (8000, 1))
         last_event(events)
         thread.abandon(error)
         assert last_event(endless) is error
         assert (short.error, events.empty()) == (None, True)
         with pytest.raises(ClusterError):
-            submit(thread, llama)
+            served.submit()
     finally:
         thread.stop()
 
@@ -145,7 +159,7 @@ def test_the_engines_thread_leaves_nothing_to_free_after_it_is_joined(llama, mon
     monkeypatch.setattr(
         mx, "clear_streams", lambda: clearing.append(threading.current_thread().name) or clear()
     )
-    EngineThread(llama.new_engine, Scheduler(16), 0).stop()
+    Afresh(llama).thread.stop()
     assert clearing == ["engine"]
 
 
@@ -155,26 +169,27 @@ class Panic(BaseException):
 
 @pytest.mark.parametrize("error", [RuntimeError, Panic])
 def test_a_thread_that_cannot_go_on_fails_every_request_and_says_so(llama, monkeypatch, error):
-    thread, failures = EngineThread(llama.new_engine, Scheduler(16), 1), queue.Queue()
+    served = Afresh(llama)
+    thread, failures = served.thread, queue.Queue()
     thread.on_failure = lambda: failures.put(thread.failure)
-    (_, running), (_, waiting) = (submit(thread, llama, max_tokens=8000) for _ in range(2))
+    (_, running), (_, waiting) = (served.submit(max_tokens=8000) for _ in range(2))
     monkeypatch.setattr(Batcher, "step", failing(error))
     failure = failures.get(timeout=PATIENCE)
     assert isinstance(failure, EngineError)
     assert error.__name__ in str(failure)
     assert last_event(running) is last_event(waiting) is failure
     with pytest.raises(EngineError):
-        submit(thread, llama)
+        served.submit()
     thread.stop()
     assert failures.empty()
 
 
 def test_a_receiver_that_raises_cancels_only_its_own_job(llama):
-    thread = EngineThread(llama.new_engine, Scheduler(16), 1)
+    served = Afresh(llama)
+    thread = served.thread
     try:
-        job = llama.new_job(PROMPT[:4], llama.options(**OPTIONS | {"max_tokens": 8000}))
-        thread.submit(job, failing(OSError))
-        assert len(last_event(submit(thread, llama)[1]).tokens) == OPTIONS["max_tokens"]
+        job, _ = served.submit(failing(OSError), max_tokens=8000)
+        assert len(last_event(served.submit()[1]).tokens) == OPTIONS["max_tokens"]
         assert (job.is_cancelled, thread.failure) == (True, None)
     finally:
         thread.stop()

@@ -1,0 +1,134 @@
+"""The models that a server offers, and the names by which requests pick them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from mtplx.engine.caching.budget import MemoryBudget
+from mtplx.engine.round.engine import Engine
+from mtplx.engine.scheduling.runner import ModelRunner
+from mtplx.load_config import LoadConfig
+from mtplx.model import Model
+from mtplx.models.files.packs import is_hub_id
+from mtplx.models.locate import ModelFiles
+from mtplx.types import ModelError, MtplxError
+
+log = logging.getLogger(__name__)
+
+
+class ServedModel:
+    """Until a request first asks for it, it is only files and settings."""
+
+    def __init__(
+        self, load_config: LoadConfig, open_model: Callable[[LoadConfig], Model], parallel: int
+    ) -> None:
+        self.load_config, self._open_model = load_config, open_model
+        self.model: Model | None = None  # it stays when the weights are unloaded
+        self.runner = ModelRunner(self, parallel)
+        self._estimated_bytes = load_config.files.weight_bytes(load_config.machine)
+
+    @property
+    def files(self) -> ModelFiles:
+        return self.load_config.files
+
+    @property
+    def name(self) -> str:
+        return self.files.pack.name
+
+    @property
+    def names(self) -> list[str]:
+        """Its name, its pack's aliases and Hub id, and the last part of a Hub id or folder."""
+        pack = self.files.pack
+        target = pack.trunk(self.load_config.machine)
+        return [*pack.names, *([target] if is_hub_id(target) else []), Path(pack.name).name]
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.runner.batcher is not None
+
+    @property
+    def context_window(self) -> int:
+        """The first load may lower it, if the memory budget has no room for so many tokens."""
+        if self.model:
+            return self.model.context_window
+        return self.load_config.settings.context_window or self.files.context_window
+
+    @property
+    def budget(self) -> MemoryBudget | None:
+        return self.model.budget if self.model else None
+
+    @property
+    def weight_bytes(self) -> int:
+        budget = self.budget
+        return budget.weights - budget.process if budget else self._estimated_bytes
+
+    @property
+    def memory_bytes(self) -> int:
+        """What its weights and caches take now."""
+        if not self.is_loaded:
+            return 0
+        return self.weight_bytes + self.runner.sequence_bytes + self.runner.prefix_bytes
+
+    def load(self) -> Engine:
+        """Called on the engine's thread. It never downloads anything."""
+        started, was_loaded = time.monotonic(), bool(self.model and self.model.is_loaded)
+        try:
+            self.model = self.model or self._open_model(self.load_config)
+            engine = self.model.engine
+        except (MtplxError, OSError) as error:  # the server's fault, and not the request's
+            raise ModelError(f"{self.name} could not be loaded. {error}") from None
+        if not was_loaded:
+            log.info("Loaded %s in %.1f s", self.name, time.monotonic() - started)
+        return engine
+
+    def unload(self) -> None:
+        if self.model:
+            self.model.unload()
+
+
+class ServedModels:
+    """The first is the default. A name is only ever looked up here, and never on the disk."""
+
+    def __init__(
+        self, default: Model, others: Sequence[LoadConfig], parallel: int, disk_cache_bytes: int
+    ) -> None:
+        self._disk_cache_bytes = disk_cache_bytes
+        self.default_model = default
+        self._models = [
+            ServedModel(config, self._open, parallel) for config in (default.load_config, *others)
+        ]
+        self.default = self._models[0]
+        self.default.model = default
+        if disk_cache_bytes:
+            default.cache_on_disk(disk_cache_bytes)
+        # An earlier model keeps a name that two share, and no alias hides a model's own name.
+        self._by_name = {_key(name): each for each in self._models[::-1] for name in each.names}
+        self._by_name |= {_key(each.name): each for each in self._models[::-1]}
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models)
+
+    def find(self, name: str | None) -> ServedModel | None:
+        return self._by_name.get(_key(name)) if name else None
+
+    def resolve(self, name: str | None) -> ServedModel:
+        """Any name that no model has means the default."""
+        return self.find(name) or self.default
+
+    def _open(self, load_config: LoadConfig) -> Model:
+        device = self.default_model.platform.device
+        device.release_memory()
+        process = max(each.budget.process for each in self._models if each.budget)
+        load_config.files = load_config.files.read_again()
+        model = Model(load_config, other_models_bytes=device.memory_in_use() - process)
+        model.cache_on_disk(self._disk_cache_bytes)
+        log.info("%s: context window of %d tokens.", model.name, model.context_window)
+        if advice := model.advice():
+            log.info("%s", advice)
+        return model
+
+
+def _key(name: str) -> str:
+    """Ollama's clients add the tag `:latest`."""
+    return name.strip().lower().removesuffix(":latest")
