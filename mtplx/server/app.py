@@ -11,6 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mtplx.server.anthropic import Messages
 from mtplx.server.endpoint import endpoint, error_response, generate, send_count
 from mtplx.server.guards import Access
+from mtplx.server.ollama.chat import Chat
+from mtplx.server.ollama.probe import OllamaProbeMiddleware
+from mtplx.server.ollama.routes import OLLAMA_PROTOCOLS, add_ollama_routes
 from mtplx.server.openai import ChatCompletions, Completions
 from mtplx.server.prepare import count_tokens, prepare
 from mtplx.server.protocol import Failure, ProtocolHandler
@@ -30,7 +33,8 @@ PROTOCOLS: dict[str, type[ProtocolHandler]] = {
 def _error_response(scope: Scope, failure: Failure) -> Response:
     """An error in the shape of the protocol that the request's path belongs to."""
     path = scope["path"]
-    owners = [protocol for prefix, protocol in PROTOCOLS.items() if path.startswith(prefix)]
+    prefixes: dict[str, type[ProtocolHandler]] = {**PROTOCOLS, "/api/": Chat}
+    owners = [protocol for prefix, protocol in prefixes.items() if path.startswith(prefix)]
     return error_response(scope, owners[0] if owners else Completions, failure)
 
 
@@ -51,23 +55,30 @@ class CheckMiddleware:
 
 def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.add_middleware(OllamaProbeMiddleware)
     # The middleware that is added last runs first. A browser's preflight request has no API key,
     # so CORS must answer it before the key is checked.
     app.add_middleware(CheckMiddleware, check=access.check_key)
+    # `check_sender` alone decides on origins, so CORS allows every one that gets this far.
     app.add_middleware(
-        CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        CORSMiddleware,
+        allow_origin_regex=".*",
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
     )
     app.add_middleware(CheckMiddleware, check=lambda path, headers: access.check_sender(headers))
     app.add_middleware(RequestLogMiddleware, model_name=service.model.name, api_key=access.api_key)
     for path, protocol in PROTOCOLS.items():
         app.post(path)(endpoint(service, protocol, prepare, generate))
     app.post("/v1/messages/count_tokens")(endpoint(service, Messages, count_tokens, send_count))
+    add_ollama_routes(app, service)
     add_status_routes(app, service)
 
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path'][:100]}."
-        message += f" POST to {', '.join(PROTOCOLS)}."
+        message += f" POST to {', '.join([*PROTOCOLS, *OLLAMA_PROTOCOLS])}."
         return _error_response(request.scope, Failure(error.status_code, message))
 
     return app

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -37,6 +38,7 @@ class Call:
     served: ServedModel
     handler: ProtocolHandler
     request: Request
+    started: float  # when the request arrived, by time.monotonic
 
 
 def json_response(
@@ -68,25 +70,30 @@ def endpoint(
     protocol: type[ProtocolHandler],
     work: Callable[[Model, ProtocolHandler], Prepared],
     respond: Callable[[Call, Prepared], Awaitable[Response]],
+    shortcut: Callable[[ServedModel, Json], Awaitable[Response | None]] | None = None,
 ) -> Callable[[Request], Awaitable[Response]]:
     """An endpoint that parses the body as `protocol` and does `work`, both off the event loop. It
-    then responds with the result, or reports any error."""
+    then responds with the result, or reports any error. If `shortcut` gives a response, that is
+    sent instead, before the model is opened."""
 
     async def handle(request: Request) -> Response:
         handler, record = None, record_of(request.scope)
+        started = time.monotonic()
         try:
             data, loop = await read_body(request), asyncio.get_running_loop()
             threads = service.threads_for(data)
             body = await loop.run_in_executor(threads, parse_body, data)
             del data  # up to 32 MiB, and the reply may take minutes
             served = _pick_model(service, body, record)
+            if shortcut and (response := await shortcut(served, body)):
+                return response
             async with service.opened(served) as model:
                 handler = await loop.run_in_executor(
                     threads, protocol, body, model.name, model.tokenizer
                 )
                 del body
                 prepared = await loop.run_in_executor(threads, work, model, handler)
-                return await respond(Call(service, served, handler, request), prepared)
+                return await respond(Call(service, served, handler, request, started), prepared)
         except ClientDisconnect:
             failure = CANCELLED
         except Exception as error:

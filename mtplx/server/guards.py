@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from mtplx.server.origins import is_local_origin
 from mtplx.server.protocol import Failure, Json
 from mtplx.types import OptionError
 
@@ -63,13 +64,16 @@ class Access:
             return Failure(
                 403, f"The Host {host[:100]!r} is not allowed. Add it with --allowed-host."
             )
-        allowed = (None, f"http://{host}", f"https://{host}", *self.origins)
-        if origin not in allowed and "*" not in self.origins:
+        if origin is not None and not self._is_allowed_origin(origin, host):
             return Failure(
-                403,
-                f"The Origin {str(origin)[:100]!r} is not allowed. Add it with --allowed-origin.",
+                403, f"The Origin {origin[:100]!r} is not allowed. Add it with --allowed-origin."
             )
         return None
+
+    def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        is_own = origin in (f"http://{host}", f"https://{host}")
+        is_listed = origin in self.origins or "*" in self.origins
+        return is_own or is_listed or is_local_origin(origin)
 
     def _is_allowed_host(self, name: str) -> bool:
         with contextlib.suppress(ValueError):

@@ -1,0 +1,1 @@
+"""Ollama's API: chat, generation and the listing of models."""

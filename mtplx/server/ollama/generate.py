@@ -1,0 +1,105 @@
+"""Ollama's /api/generate."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
+from mtplx.chat.conversation import Conversation
+from mtplx.chat.format import ChatFormat
+from mtplx.chat.infill import Infill
+from mtplx.chat.prompt import render
+from mtplx.models.tokenizer import Tokenizer
+from mtplx.replies import ReplyParser
+from mtplx.server.ollama.handler import OllamaHandler
+from mtplx.server.ollama.options import with_images
+from mtplx.server.protocol import Block, Entries, Json, validated
+from mtplx.stats import Result
+from mtplx.types import Message, OptionError
+
+PROMPT_ONLY_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
+LAST_REPLY = "«reply»"  # stands for the reply that a context ends with
+
+
+@functools.lru_cache(maxsize=8)
+def _chat_format(tokenizer: Tokenizer) -> ChatFormat:
+    return ChatFormat.probe(tokenizer)
+
+
+class GenerateBody(pydantic.BaseModel):
+    prompt: str | None = None
+    suffix: str | None = None
+    system: str | None = None
+    template: str | None = None
+    raw: bool | None = None
+    images: list[Any] | None = None
+    context: Entries[Annotated[int, pydantic.Field(ge=0, lt=2**31)]] | None = None
+
+    @property
+    def is_raw(self) -> bool:
+        return bool(self.raw or self.template)
+
+    def check(self) -> None:
+        if self.template and not PROMPT_ONLY_TEMPLATE.fullmatch(self.template.strip()):
+            raise OptionError(
+                "template is not supported, because it is a Go template. "
+                "Format the prompt yourself, and send it with raw: true."
+            )
+        if self.is_raw and (self.system or self.context):
+            raise OptionError("A raw prompt cannot have system or context.")
+
+
+class Generate(OllamaHandler):
+    no_content: ClassVar[Json] = {"response": ""}
+
+    @staticmethod
+    def is_empty(body: Json) -> bool:
+        return body.get("prompt") in (None, "") and not (body.get("suffix") or body.get("images"))
+
+    def read_prompt(self, body: Json, effort: str | None) -> None:
+        request = validated(GenerateBody, body)
+        request.check()
+        text = with_images(request.prompt, request.images)
+        self._returns_context = not (request.is_raw or request.suffix)
+        if request.suffix:
+            self.prompt = Infill(text, request.suffix)
+        elif request.is_raw:
+            self.prompt = text
+        elif request.context:
+            self.prompt = self._continued(request.context, request.system, text, effort)
+        else:
+            system = [{"role": "system", "content": request.system}] if request.system else []
+            messages: list[Message] = [*system, {"role": "user", "content": text}]
+            self.prompt = Conversation(messages=messages, effort=effort)
+
+    def _continued(
+        self, context: list[int], system: str | None, text: str, effort: str | None
+    ) -> list[int]:
+        """The tokens of earlier turns, then those that end their last reply and add a new turn."""
+        if system and system.strip() not in self.tokenizer.decode(context):
+            text = f"{system}\n\n{text}"
+        turns = [("user", "?"), ("assistant", LAST_REPLY), ("user", text)]
+        conversation = Conversation(
+            messages=[{"role": role, "content": content} for role, content in turns],
+            effort=effort,
+            variables=self.extensions.chat_template_kwargs or {},
+        )
+        rendered = render(conversation, _chat_format(self.tokenizer)).text
+        new_turn = rendered.partition(LAST_REPLY)[2]
+        self.parser = ReplyParser((), {})  # separates the thinking from the answer
+        return context + self.tokenizer.encode(new_turn, False, self.context_window)
+
+    def content(self, blocks: Sequence[Block]) -> Json:
+        fields = {"response": "".join(block.text for block in blocks if block.kind == "text")}
+        if thinking := "".join(block.text for block in blocks if block.kind == "reasoning"):
+            fields["thinking"] = thinking
+        return fields
+
+    def ending(self, result: Result) -> Json:
+        fields = super().ending(result)
+        if self._returns_context:
+            reply = [token for token in result.tokens if token not in self.tokenizer.end_tokens]
+            fields["context"] = [*self.prompt_ids, *reply]
+        return fields

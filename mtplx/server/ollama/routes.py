@@ -1,0 +1,52 @@
+"""Ollama's routes for chat and generation, which also load and unload models."""
+
+import functools
+
+from fastapi import FastAPI, Response
+from starlette.background import BackgroundTask
+
+from mtplx.engine.job import Job
+from mtplx.server.endpoint import Call, endpoint, generate
+from mtplx.server.models import ServedModel
+from mtplx.server.ollama.chat import Chat
+from mtplx.server.ollama.generate import Generate
+from mtplx.server.ollama.handler import OllamaHandler, json_line
+from mtplx.server.ollama.listing import add_listing_routes
+from mtplx.server.ollama.options import asks_to_unload
+from mtplx.server.prepare import prepare
+from mtplx.server.protocol import Json
+from mtplx.server.service import Service
+
+OLLAMA_PROTOCOLS: dict[str, type[OllamaHandler]] = {"/api/chat": Chat, "/api/generate": Generate}
+
+
+def add_ollama_routes(app: FastAPI, service: Service) -> None:
+    for path, protocol in OLLAMA_PROTOCOLS.items():
+        shortcut = functools.partial(_load_or_unload, service, protocol)
+        app.post(path)(endpoint(service, protocol, prepare, _generate, shortcut))
+    add_listing_routes(app, service)
+
+
+async def _load_or_unload(
+    service: Service, protocol: type[OllamaHandler], served: ServedModel, body: Json
+) -> Response | None:
+    """Answer a request that has no prompt. Any other gets None."""
+    if not protocol.is_empty(body):
+        return None
+    if asks_to_unload(body):
+        await service.unload(served)
+        reply = protocol.empty_reply(served.name, body, "unload")
+    else:
+        await service.load(served)
+        reply = protocol.empty_reply(served.name, body, "load")
+    return Response(json_line(reply), media_type="application/json")
+
+
+async def _generate(call: Call, job: Job) -> Response:
+    handler = call.handler
+    assert isinstance(handler, OllamaHandler)
+    handler.started, handler.prompt_ids = call.started, job.sequence.request.prompt
+    response = await generate(call, job)
+    if handler.unloads_model:
+        response.background = BackgroundTask(call.service.unload, call.served)
+    return response
