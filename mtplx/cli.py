@@ -14,12 +14,15 @@ from mtplx.commands import (
     doctor,
     forge,
     inspect,
+    logs,
     models,
+    ps,
     pull,
     report,
     run,
     serve,
     start,
+    stop,
     tune,
 )
 from mtplx.log import log_for_command
@@ -58,6 +61,6 @@ def main() -> None:
 for command in (
     *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
     *(models.models, pull.pull, inspect.inspect, forge.forge),
-    start.start,
+    *(start.start, stop.stop, ps.ps, logs.logs),
 ):
     main.add_command(command)

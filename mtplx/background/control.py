@@ -1,7 +1,6 @@
 """Start a server in the background and wait until it is ready, or stop one."""
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -10,10 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from mtplx.background import login
 from mtplx.background.listener import bind
-from mtplx.background.logs import LogReader
+from mtplx.background.logs import LogReader, entry_of
 from mtplx.background.registry import RunningServer, check_port, running_servers
-from mtplx.background.spec import ServerSpec, supervisor_command, write_spec
+from mtplx.background.spec import (
+    DRAIN_SECONDS,
+    STOP_SECONDS,
+    ServerSpec,
+    supervisor_command,
+    write_spec,
+)
 from mtplx.background.storage import private_folder
 from mtplx.background.supervisor import BEGINNING, ENDING
 from mtplx.files import locked
@@ -21,9 +27,10 @@ from mtplx.types import MtplxError, OptionError
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 60  # how long a stopping server lets its replies go on
-STOP_SECONDS = DRAIN_SECONDS + 15  # after which it is killed
-FIRST_LINE_SECONDS = 60  # for the supervisor to begin its log
+APPEAR_SECONDS = 120  # for a new server to write its record
+LAST_LINE_SECONDS = 3  # for the supervisor to log how a server ended
+NOTICE_SECONDS = 3  # after which a slow stop is explained
+KILL_SECONDS = 60
 POLL_SECONDS = 0.05
 
 Report = Callable[[str], None]
@@ -37,8 +44,8 @@ def start_server(spec: ServerSpec, report: Report = log.info) -> RunningServer:
     spec = replace(spec, port=_free_port(spec))
     with _only_start_on(spec.port), contextlib.closing(LogReader(spec.port)) as reader:
         check_port(running_servers(include_starting=True), spec.port)
-        with _detached(spec):
-            return _wait_until_ready(spec, reader, report)
+        with login.installed(spec) if spec.at_login else _detached(spec):
+            return _wait_until_ready(spec.port, reader, report)
 
 
 def _free_port(spec: ServerSpec) -> int:
@@ -82,43 +89,68 @@ def _detached(spec: ServerSpec) -> Iterator[None]:
         spec_file.unlink()
 
 
-def _wait_until_ready(spec: ServerSpec, reader: LogReader, report: Report) -> RunningServer:
-    deadline, has_begun, cause = time.monotonic() + FIRST_LINE_SECONDS, False, None
-    while has_begun or time.monotonic() < deadline:
-        ready = [server for server in running_servers() if server.port == spec.port]
-        for message in map(_message_of, reader.new_lines()):
-            if not has_begun:  # an earlier server's last line may come first
-                has_begun = message.startswith(BEGINNING)
-            elif ending := ENDING.match(message):
-                raise MtplxError(
-                    cause or f"{ending[0]} while starting. See `mtplx logs --port {spec.port}`."
-                )
-            elif message.startswith("Error: "):
-                cause = message.removeprefix("Error: ")
-            else:
-                report(message)
-        if ready:
-            return ready[0]
+def _wait_until_ready(port: int, reader: LogReader, report: Report) -> RunningServer:
+    """A server may take any time to download and load, as long as its process lives."""
+    startup, deadline = _StartupLog(port, reader, report), time.monotonic() + APPEAR_SECONDS
+    while True:
+        server = _background_server_on(port)
+        startup.read()
+        if server and server.is_ready:
+            return server
+        if server:
+            deadline = time.monotonic() + LAST_LINE_SECONDS
+        elif time.monotonic() > deadline:
+            raise startup.failure("The server's process ended")
         time.sleep(POLL_SECONDS)
-    raise MtplxError(f"The server's process did not begin within {FIRST_LINE_SECONDS} seconds.")
 
 
-def _message_of(line: str) -> str:
-    """The text of a line of the log, which with --log-json is an object."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(line)["message"])
-    return line
+def _background_server_on(port: int) -> RunningServer | None:
+    for server in running_servers(include_starting=True):
+        if server.port == port and server.mode != "foreground":
+            return server
+    return None
+
+
+class _StartupLog:
+    """Reports a starting server's log, and finds there why it failed."""
+
+    def __init__(self, port: int, reader: LogReader, report: Report) -> None:
+        self._port, self._reader, self._report = port, reader, report
+        self._has_begun = False  # an earlier server's last line may come first
+        self._cause = ""
+
+    def read(self) -> None:
+        for line in self._reader.new_lines():
+            message = entry_of(line)["message"]
+            if not self._has_begun:
+                self._has_begun = message.startswith(BEGINNING)
+            elif ending := ENDING.match(message):
+                raise self.failure(ending[0])
+            elif message.startswith("Error: "):
+                self._cause = message.removeprefix("Error: ")
+            else:
+                self._report(message)
+
+    def failure(self, ending: str) -> MtplxError:
+        unexplained = f"{ending} before it was ready. See `mtplx logs --port {self._port}`."
+        return MtplxError(self._cause or unexplained)
 
 
 def stop_server(server: RunningServer, force: bool = False) -> None:
-    """End a server once its replies have finished, or at once with `force`."""
+    """End a server once its replies have finished, or at once with `force`.
+
+    For one that starts at login, call `login.stop_service` next.
+    """
     if not force:
         _send(server, signal.SIGTERM)
+        if _has_ended_within(server, NOTICE_SECONDS):
+            return
+        log.info("Waiting up to %d seconds for its replies to finish.", DRAIN_SECONDS)
         if _has_ended_within(server, STOP_SECONDS):
             return
-        log.warning("The server has not stopped after %d seconds, so it is killed.", STOP_SECONDS)
+        log.warning("The server has not stopped in time, so it is killed.")
     _send(server, signal.SIGKILL)
-    if not _has_ended_within(server, STOP_SECONDS):
+    if not _has_ended_within(server, KILL_SECONDS):
         raise MtplxError(f"The server (pid {server.pid}) was killed, but has not ended yet.")
 
 

@@ -1,6 +1,8 @@
 """All that is needed to run `mtplx serve` later, as it would have run in the user's shell."""
 
+import re
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,6 +11,15 @@ from mtplx.types import ConfigError
 
 # With -P, a Python file in the working folder cannot take the place of a module.
 PYTHON_MODULE = (sys.executable, "-P", "-m")
+DRAIN_SECONDS = 60  # how long a stopping server lets its replies go on
+STOP_SECONDS = DRAIN_SECONDS + 15  # after which it is killed
+# The variables that mtplx, MLX, the Hub's client and the compiler read. A test holds the settings'
+# own variables to this.
+SERVER_VARIABLE = re.compile(
+    r"(MTPLX|MLX|HF|HUGGING_?FACE|TRANSFORMERS|TOKENIZERS|LLAMA_ARG|SSL_CERT|LC)_\w+"
+    r"|XDG_(CONFIG|CACHE|STATE|DATA)_HOME|(?i:(HTTPS?|ALL|NO)_PROXY)"
+    r"|DRAFT|GRAMMAR|SPEC_PIN|HOME|PATH|PYTHONPATH|LD_LIBRARY_PATH|CXX|LANG"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +31,11 @@ class ServerSpec:
     variables: dict[str, str] = field(repr=False)
     log_json: bool = False
     at_login: bool = False
+
+
+def server_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The part of an environment that bears on a server. No other secret of the user's is kept."""
+    return {name: value for name, value in environment.items() if SERVER_VARIABLE.fullmatch(name)}
 
 
 def write_spec(path: Path, spec: ServerSpec) -> None:

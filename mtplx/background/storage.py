@@ -18,6 +18,12 @@ def private_folder(name: str) -> Path:
     return folder
 
 
+def ports_in(name: str, suffix: str) -> list[int]:
+    """The ports that have a file in this part of the state folder, the last written first."""
+    paths = [path for path in (state_folder() / name).glob(f"*{suffix}") if path.stem.isdecimal()]
+    return [int(path.stem) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
+
+
 def private_opener(path: str, flags: int) -> int:
     """An `opener` for `open`."""
     return os.open(path, flags, 0o600)

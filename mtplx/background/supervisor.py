@@ -15,13 +15,15 @@ import time
 
 from mtplx.background import logs
 from mtplx.background.registry import MODE_VARIABLE
-from mtplx.background.spec import PYTHON_MODULE, ServerSpec
+from mtplx.background.spec import PYTHON_MODULE, ServerSpec, server_variables
 from mtplx.log import JsonFormatter, TextFormatter, timestamp
 
 MAX_LINE_LENGTH = 2**16  # characters; a longer line is split
 BEGINNING = "Starting the server at"
-ENDING = re.compile(r"The server (?:exited with status \d+|was ended by SIG\w+|could not be run)")
-SERVER_VARIABLES = {
+ENDING = re.compile(
+    r"The server (exited with status \d+|was ended by signal .*\)|could not be run)"
+)
+OUTPUT_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8",
     "PYTHONFAULTHANDLER": "1",  # a crash in native code prints each thread's stack
@@ -33,12 +35,14 @@ SERVER_VARIABLES = {
 
 def supervise(spec: ServerSpec) -> int:
     """Run the server to its end. Returns 1 if it failed, so that a service manager restarts it."""
+    for name in server_variables(os.environ):  # a service manager has variables of its own
+        del os.environ[name]
     os.environ.update(spec.variables)
     _note(spec, f"{BEGINNING} {timestamp(time.time())}.")
     try:
         server = _spawn(spec)
     except OSError as error:
-        _note(spec, f"Error: {error}")
+        _note(spec, f"Error: {error.filename}: {error.strerror}. Run `mtplx start` again.")
         _note(spec, "The server could not be run.")
         return 1
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,8 +53,10 @@ def supervise(spec: ServerSpec) -> int:
         if line.strip():
             _write(spec, line.rstrip("\n"))
     status = server.wait()
-    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else None
-    _note(spec, f"The server {how or f'exited with status {status}'} at {timestamp(time.time())}.")
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    _note(spec, f"The server {how} at {timestamp(time.time())}.")
     return 0 if status in (0, -signal.SIGTERM) else 1
 
 
@@ -60,7 +66,7 @@ def _spawn(spec: ServerSpec) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*command, *spec.arguments],
         cwd=spec.folder,
-        env={**os.environ, **SERVER_VARIABLES, MODE_VARIABLE: mode},
+        env={**os.environ, **OUTPUT_VARIABLES, MODE_VARIABLE: mode},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,6 +11,7 @@ from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.commands.output import print_json
 from mtplx.commands.serve import serve, server_settings
+from mtplx.paths import state_folder
 from mtplx.types import OptionError
 
 if TYPE_CHECKING:
@@ -20,16 +22,19 @@ class WithServeOptions(click.Command):
     """A command that also has every option of `serve`."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
-        return [*super().get_params(context), *serve.params]
+        *own, help_option = super().get_params(context)
+        return [*own, *serve.params, help_option]
 
 
 def spec_for(given: Mapping[str, Any]) -> "ServerSpec":
     """The server that `serve` would run here and now with these values of its options."""
     from mtplx.background import ServerSpec
+    from mtplx.background.spec import server_variables
 
     if cluster.join():
         raise OptionError("A server with several ranks cannot run in the background. Use `serve`.")
-    settings, variables = server_settings(given), dict(os.environ)
+    settings, variables = server_settings(given), server_variables(os.environ)
+    variables["MTPLX_STATE"] = str(state_folder().absolute())
     if given.get("api_key") and settings.api_key:  # every user can read a command line
         variables["MTPLX_API_KEY"] = settings.api_key.get_secret_value()
     others = {name: given[name] for name in given.keys() - {"host", "port", "api_key"}}
@@ -57,13 +62,21 @@ def _arguments(given: Mapping[str, Any]) -> Iterator[str]:
 
 
 @click.command(cls=WithServeOptions)
+@click.option("--at-login", is_flag=True, help="Also start it at each login, and after a crash.")
 @shared.json_flag
-def start(as_json: bool, **given: Any) -> None:
+def start(at_login: bool, as_json: bool, **given: Any) -> None:
     """Run the server in the background. It takes the options of `serve`."""
     from mtplx.background import start_server
+    from mtplx.background.logs import log_file
 
-    server = start_server(spec_for(given))
+    spec = replace(spec_for(given), at_login=at_login)
+    server = start_server(spec)
     if as_json:
-        print_json({"url": server.url, "port": server.port, "pid": server.pid})
-    else:
-        click.echo(f"The server is running at {server.url} (pid {server.pid}).")
+        fields = {name: getattr(server, name) for name in ("url", "port", "pid", "mode")}
+        print_json({**fields, "log": str(log_file(server.port))})
+        return
+    click.echo(f"The server is running at {server.url} (pid {server.pid}). `mtplx stop` ends it.")
+    if at_login:
+        click.echo(
+            f"It starts at each login, in {spec.folder}. `mtplx stop --disable` undoes that."
+        )

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import uvicorn
 
-from mtplx.background.control import DRAIN_SECONDS
 from mtplx.background.listener import listen
+from mtplx.background.spec import DRAIN_SECONDS
 from mtplx.server.app import create_app
 from mtplx.server.guards import Access
 from mtplx.server.service import Service
