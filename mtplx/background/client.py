@@ -11,9 +11,18 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mtplx.background.registry import RunningServer
+from mtplx.types import MtplxError
 
 NO_ANSWER = (OSError, HTTPException)  # what a request raises if the server is gone or stuck
-STATUS_SECONDS = 2.0
+STATUS_SECONDS = 5.0
+
+
+class ServerError(MtplxError):
+    """The server could not give a reply, through no fault of the request."""
+
+
+class ServerGone(ServerError):
+    """The server has stopped, or does not answer."""
 
 
 @contextlib.contextmanager

@@ -1,37 +1,25 @@
 """The `mtplx run` command."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from mtplx import cluster
 from mtplx.commands import shared
-from mtplx.commands.output import print_json, printable
+from mtplx.commands.output import print_json
+from mtplx.commands.replies import local_flag, open_source, print_reply
 from mtplx.files import read_stream
-from mtplx.stats import Result
 from mtplx.types import OptionError
-
-if TYPE_CHECKING:
-    from mtplx.model import Model, Prompt
-
-
-def stream_reply(model: "Model", prompt: "Prompt", raw: bool = False, show: bool = True) -> Result:
-    """Stream a reply to standard output, then its statistics to standard error."""
-    for piece in model.stream(prompt, raw=raw):
-        if show:
-            click.echo(printable(piece.text), nl=bool(piece.result), color=True)
-    assert piece.result
-    click.echo(model.summary(piece.result, model.options()), err=True)
-    return piece.result
 
 
 @shared.command(*shared.MODEL_SETTINGS)
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Skip the chat template.")
+@local_flag
 @shared.json_flag
 @shared.on_rank_zero
-def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
+def run(prompt: str | None, raw: bool, local: bool, as_json: bool, **given: Any) -> None:
     """Stream one answer to PROMPT, or to standard input."""
     if prompt is None:
         if cluster.join():  # mlx.launch never closes standard input
@@ -42,7 +30,8 @@ def run(prompt: str | None, raw: bool, as_json: bool, **given: Any) -> None:
         prompt = prompt if raw else prompt.strip()
     if not (prompt if raw else prompt.strip()):
         raise OptionError("The prompt is empty. Give it as an argument or on standard input.")
-    result = stream_reply(shared.load(given), prompt, raw, show=not as_json)
+    source = open_source(given, local, is_conversation=False)
+    result = print_reply(source, prompt, raw, show=not as_json)
     if as_json:
         reply: dict[str, Any] = {
             "text": result.text,

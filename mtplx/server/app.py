@@ -21,6 +21,7 @@ from mtplx.server.request_log import RequestLogMiddleware
 from mtplx.server.responses import Responses
 from mtplx.server.service import Service
 from mtplx.server.status import add_status_routes
+from mtplx.server.terminal import add_terminal_routes
 
 PROTOCOLS: dict[str, type[ProtocolHandler]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -73,6 +74,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
         app.post(path)(endpoint(service, protocol, prepare, generate))
     app.post("/v1/messages/count_tokens")(endpoint(service, Messages, count_tokens, send_count))
     add_ollama_routes(app, service)
+    add_terminal_routes(app, service)
     add_status_routes(app, service)
 
     @app.exception_handler(HTTPException)

@@ -1,0 +1,146 @@
+"""The private routes through which `mtplx run` and `chat` use this server's models.
+
+The command sends all of its own settings, and none of the server's defaults apply. The reply is one
+line of JSON for each `Piece`.
+"""
+
+import contextlib
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import pydantic
+from fastapi import FastAPI, Response
+
+from mtplx.background.signature import ROUTES, load_signature
+from mtplx.engine.drafting.registry import DRAFTERS
+from mtplx.engine.grammar.validation import compile_budget
+from mtplx.engine.job import Job
+from mtplx.load_config import LoadConfig
+from mtplx.machine import this_machine
+from mtplx.model import Model
+from mtplx.models.files import hub
+from mtplx.models.files.checkpoint import Checkpoint
+from mtplx.server.endpoint import Call, endpoint, generate, json_response
+from mtplx.server.protocol import Block, Entries, Failure, Json, ProtocolHandler, validated
+from mtplx.server.service import Service
+from mtplx.settings.resolve import check_drafters
+from mtplx.settings.schema import SETTINGS, ModelSettings
+from mtplx.settings.sources import flag, from_request
+from mtplx.stats import Piece, Result
+from mtplx.types import Grammar, ModelError, MtplxError, Options
+
+GRAMMAR_SETTINGS = [name for name, setting in SETTINGS.items() if setting.file]
+
+
+class Body(pydantic.BaseModel):
+    settings: Json
+    prompt: str | Entries[Json] = ""
+    raw: bool = False
+
+
+class GrammarBody(pydantic.BaseModel):
+    grammar: Grammar
+
+
+class Pieces(ProtocolHandler):
+    media_type = "application/x-ndjson"
+    source: Model  # with the command's settings in place of the server's
+    options: Options
+
+    def read(self, body: Json) -> None:
+        self.body, self.stream = validated(Body, body), True
+        given = dict(self.body.settings)
+        for name in given.keys() & GRAMMAR_SETTINGS:
+            given[name] = validated(GrammarBody, {"grammar": given[name]}).grammar
+        self.settings = from_request(given, flag)
+        check_drafters(self.settings, DRAFTERS)
+        self.prompt = []  # `Model.encode` takes the body's own
+
+    def use(self, model: Model) -> None:
+        """Resolve the command's settings. The copies share the model's weights and tokenizer."""
+        self.source = copy.copy(model)
+        self.source.load_config = copy.copy(model.load_config)
+        self.source.load_config.settings = ModelSettings().model_copy(update=self.settings.given())
+        with compile_budget():
+            self.options = self.source.options()
+
+    def encode(self, piece: Piece) -> str:
+        event: Json = {"piece": asdict(piece)}
+        if piece.result:
+            event["summary"] = self.source.summary(piece.result, self.options)
+        return json.dumps(event) + "\n"
+
+    def opening(self) -> Iterable[str]:
+        return ()
+
+    def keep_alive(self) -> str:
+        return "{}\n"
+
+    def extend_block(self, block: Block, text: str) -> Iterable[str]:
+        return ()
+
+    def closing(self, result: Result) -> Iterable[str]:
+        return ()
+
+    def whole(self, result: Result) -> Json:
+        return asdict(result)
+
+    @staticmethod
+    def error(failure: Failure) -> Json:
+        return {"error": failure.message, "status": failure.status, "overflow": failure.overflow}
+
+    def streamed_error(self, failure: Failure) -> Iterable[str]:
+        return [json.dumps(self.error(failure)) + "\n"]
+
+
+async def _send_advice(call: Call, advice: str | None) -> Response:
+    return json_response({"advice": advice})
+
+
+def _new_job(model: Model, handler: ProtocolHandler) -> Job:
+    assert isinstance(handler, Pieces)
+    handler.use(model)
+    return model.new_job(model.encode(handler.body.prompt, handler.body.raw), handler.options)
+
+
+def _state_of_files(config: LoadConfig) -> object:
+    """A value that changes when a new load would read other files, or None if it would fail."""
+    files = config.files
+    with contextlib.suppress(MtplxError, OSError):
+        now = Checkpoint(files.checkpoint.path, files.checkpoint.name)
+        newest = hub.find_local(files.pack.trunk(config.machine))  # `pull` may have updated it
+        return newest, files.identity, now.identity, now.tokenizer_identity, now.generation
+    return None
+
+
+def _signature(config: LoadConfig) -> dict[str, str]:
+    return load_signature(config.files.pack, config.settings, config.config)
+
+
+def add_terminal_routes(app: FastAPI, service: Service) -> None:
+    if service.model.load_config.communicator:  # a cluster rounds unlike one process
+        return
+    configs = {served.name: served.load_config for served in service.models}
+    files_at_start = {name: _state_of_files(config) for name, config in configs.items()}
+    offer = {
+        "machine": asdict(this_machine()),
+        "models": {name: _signature(config) for name, config in configs.items()},
+    }
+
+    def check(model: Model, handler: ProtocolHandler) -> str | None:
+        """Refuse what a new load would refuse. Returns the advice that it would print."""
+        assert isinstance(handler, Pieces)
+        if _state_of_files(model.load_config) != files_at_start[model.name]:
+            raise ModelError(f"The files of {model.name} have changed since the server started.")
+        handler.use(model)
+        return handler.source.advice()
+
+    @app.get(f"{ROUTES}/models")
+    async def list_signatures() -> Any:
+        return offer
+
+    app.post(f"{ROUTES}/open")(endpoint(service, Pieces, check, _send_advice))
+    app.post(f"{ROUTES}/stream")(endpoint(service, Pieces, _new_job, generate))
