@@ -15,8 +15,9 @@ from mtplx.kernels.platform import Platform, select_platform, stock_platform
 from mtplx.machine import GIB, Machine, this_machine
 from mtplx.models import loader
 from mtplx.models.files import hub
-from mtplx.models.files.packs import default_pack, find_pack
+from mtplx.models.files.packs import Pack, default_pack, find_pack
 from mtplx.models.locate import ModelFiles, locate
+from mtplx.models.sections import section_for
 from mtplx.paths import config_file
 from mtplx.settings import sources
 from mtplx.settings.config_file import read_config
@@ -45,7 +46,10 @@ class LoadConfig:
         download: bool = True,
         communicator: Communicator | None = None,
         uses_tuned_drafter: bool = True,
+        is_default: bool = True,
     ) -> None:
+        """A server's further models are not the default. `--head` does not apply to them, and
+        `--context-window` only as far as they have so long a window."""
         self.config, self.machine = read_config(config_file()), this_machine()
         self.communicator, self.cluster = communicator, ""
         if communicator:  # all ranks go by the smallest, so that they choose alike
@@ -55,8 +59,8 @@ class LoadConfig:
                 machines[0], usable_memory=usable, rank=communicator.rank, ranks=communicator.size
             )
             self.cluster = "; ".join([communicator.transport, *map(str, machines)])
-        self.settings = settings = self._merge_sources(given)
-        pack = find_pack(settings.model) if settings.model else default_pack(self.machine)
+        pack, settings = self._choose_model(given, is_default)
+        self.settings, self.machine = settings, self.machine.with_budget(settings.memory_budget)
         if not download and not hub.find_local(pack.trunk(self.machine)):
             raise ModelError(f"{pack.name} is not on this machine. `mtplx pull` downloads it.")
         if not settings.model and self.machine.metal:
@@ -71,13 +75,16 @@ class LoadConfig:
             settings.quantize,
             settings.trust_remote_code,
             must_fit,
+            may_download_head=download or is_default,
         )
         if not (settings.head or self.machine.rank):
             self.files = self._choose_head(must_fit, download, uses_tuned_drafter)
         self._shared: loader.LoadedModel | None = None  # whose target model is used
         longest = self.files.context_window
         if settings.context_window and settings.context_window > longest:
-            raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
+            if is_default:
+                raise OptionError(f"The context window of {pack.name} is at most {longest} tokens.")
+            self.settings = settings.model_copy(update={"context_window": None})
         self.kv_bits = settings.kv_bits
 
     def _choose_head(self, must_fit: bool, download: bool, uses_tuned_drafter: bool) -> ModelFiles:
@@ -135,16 +142,25 @@ class LoadConfig:
         other.files, other._shared = self.files.with_head(name, self._within_budget()), shared
         return other
 
-    def _merge_sources(self, given: ModelSettings) -> ModelSettings:
-        """`given` over the variables over the config file, with the drafters' names checked."""
-        variables = sources.from_variables(ModelSettings)
+    def _choose_model(self, given: ModelSettings, is_default: bool) -> tuple[Pack, ModelSettings]:
+        """`given` goes over the variables, the model's section and the rest of the config file."""
+        in_file, variables = self.config.settings, sources.from_variables(ModelSettings)
         try:
-            check_drafters(self.config.settings, DRAFTERS)
+            for source in (in_file, *self.config.sections.values()):
+                check_drafters(source, DRAFTERS)
         except OptionError as error:
             raise ConfigError(str(error)) from None
         check_drafters(variables, DRAFTERS)
         check_drafters(given, DRAFTERS)
-        return merge(ModelSettings, self.config.settings, variables, given)
+        common = merge(ModelSettings, in_file, variables, given)
+        machine = self.machine.with_budget(common.memory_budget)
+        pack = find_pack(common.model) if common.model else default_pack(machine)
+        section = section_for(pack, self.config, machine)
+        # A head that is named outside the section belongs to the default model.
+        has_head = is_default and common.head
+        head = (given.head or section.head or common.head) if has_head else section.head
+        settings = merge(ModelSettings, in_file, section, variables, given)
+        return pack, settings.model_copy(update={"head": head})
 
     @property
     def defaults(self) -> ModelDefaults:

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mtplx.types import MtplxError
 
 GIB = 2**30
 MIN_MACOS = 14  # the pinned MLX has no wheels for older versions; the Makefile checks this too
+SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
+WORKING_MEMORY = GIB  # the least that a short conversation needs besides the weights
+PROCESS_BYTES = 100 * 10**6  # the least that Python takes. Only on a CPU does the budget cover it
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,21 @@ class Machine:
     metal: bool = False
     rank: int = 0
     ranks: int = 1  # processes that share the model
+    chosen_budget: int | None = None  # --memory-budget, in bytes
+
+    def with_budget(self, gigabytes: float | None) -> "Machine":
+        return replace(self, chosen_budget=int(gigabytes * 1e9) if gigabytes else None)
+
+    @property
+    def memory_budget(self) -> int:
+        """The most that weights and all caches may take together."""
+        return self.chosen_budget or int(self.usable_memory * (1 if self.metal else SHARED_MACHINE))
+
+    @property
+    def max_weight_bytes(self) -> int:
+        """A model with larger weights is refused."""
+        within_budget = self.memory_budget - (0 if self.metal else PROCESS_BYTES)
+        return min(self.usable_memory - WORKING_MEMORY, within_budget)
 
     @property
     def prefers_float16(self) -> bool:

@@ -26,7 +26,6 @@ from mtplx.load_config import LoadConfig
 from mtplx.machine import GIB
 from mtplx.models import loader
 from mtplx.models.config_faults import explaining_faults
-from mtplx.models.fit import budget_bytes
 from mtplx.models.loader import LoadedModel
 from mtplx.models.locate import ModelFiles
 from mtplx.paths import cache_folder
@@ -93,7 +92,7 @@ class Model:
     def _plan_budget(
         self, files: ModelFiles, loaded: LoadedModel, process: int | None = None, others: int = 0
     ) -> MemoryBudget:
-        total = budget_bytes(self.load_config.machine, self.settings.memory_budget)
+        total = self.load_config.machine.memory_budget
         with explaining_faults(files.checkpoint):  # this builds the model's first pass
             return plan_budget(loaded, total, process, others)
 

@@ -14,11 +14,14 @@ COLUMNS = (
 @shared.json_flag
 def models(as_json: bool) -> None:
     """List the packs."""
-    from mtplx.machine import GIB, this_machine
+    from mtplx.machine import this_machine
     from mtplx.models.files.hub import find_local
     from mtplx.models.files.packs import all_packs, default_pack
+    from mtplx.models.fit import pack_fits
+    from mtplx.settings.precedence import with_defaults
+    from mtplx.settings.schema import LoadSettings
 
-    machine = this_machine()
+    machine = this_machine().with_budget(with_defaults(LoadSettings, LoadSettings()).memory_budget)
     default = default_pack(machine)
     rows = [
         {
@@ -27,7 +30,7 @@ def models(as_json: bool) -> None:
             "trunk": pack.trunk(machine),
             "drafters": list(pack.drafters),
             "default": pack == default,
-            "fits": (pack.file.memory_gib or 0) * GIB <= machine.usable_memory,
+            "fits": pack_fits(pack, machine),
             "downloaded": find_local(pack.trunk(machine)) is not None,
         }
         for pack in all_packs()

@@ -31,7 +31,7 @@ def _stopping_at_once() -> Iterator[None]:
         yield
 
 
-@shared.command("model", "head", "quantize", "trust_remote_code")
+@shared.command("model", "head", "quantize", "memory_budget", "trust_remote_code")
 @click.argument("name", required=False, shell_complete=shared.completer("NAME"))
 @click.option("--force", is_flag=True, help="Download it although it will not fit in memory.")
 @shared.json_flag

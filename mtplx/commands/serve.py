@@ -3,41 +3,45 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.log import log_for_server
-from mtplx.paths import config_file
 from mtplx.types import OptionError
 
 if TYPE_CHECKING:
+    from mtplx.load_config import LoadConfig
+    from mtplx.model import Model
     from mtplx.settings.schema import ServerSettings
 
 
 def server_settings(given: Mapping[str, Any]) -> "ServerSettings":
     """The server's settings. Flags override variables, which override the config file."""
-    from mtplx.settings.config_file import read_config
-    from mtplx.settings.precedence import merge
+    from mtplx.settings.precedence import with_defaults
     from mtplx.settings.schema import ServerSettings
-    from mtplx.settings.sources import from_flags, from_variables
+    from mtplx.settings.sources import from_flags
 
-    return merge(
-        ServerSettings,
-        read_config(config_file()).settings,
-        from_variables(ServerSettings),
-        from_flags(ServerSettings, given),
-    )
+    return with_defaults(ServerSettings, from_flags(ServerSettings, given))
 
 
 @shared.command("server", *shared.MODEL_SETTINGS)
-def serve(**given: Any) -> None:
-    """Serve the OpenAI and Anthropic APIs."""
+@click.option(
+    "--model",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=shared.completer("NAME"),
+    help="Pack, Hub id or folder. May be repeated; the first is the default. [$MTPLX_MODEL]",
+)
+def serve(model: tuple[str, ...], **given: Any) -> None:
+    """Serve the OpenAI, Anthropic and Ollama APIs."""
     settings = server_settings(given)
     log_for_server(settings.log_json)
-    _serve(settings=settings, **given)
+    _serve(settings=settings, model=model[0] if model else None, others=model[1:], **given)
 
 
 @shared.on_rank_zero
-def _serve(settings: "ServerSettings", **given: Any) -> None:
+def _serve(settings: "ServerSettings", others: tuple[str, ...], **given: Any) -> None:
     from mtplx.background.listener import bind
     from mtplx.background.registry import Registration
     from mtplx.server import run
@@ -52,15 +56,34 @@ def _serve(settings: "ServerSettings", **given: Any) -> None:
         )
     if settings.idle_timeout and cluster.join():
         raise OptionError(f"{settings.label('idle_timeout')} does not work with several ranks.")
+    if (others or settings.all_models) and cluster.join():
+        raise OptionError("Several ranks can serve only one model.")
     listener = bind(settings.host, settings.port)
     registration = Registration(listener, api_key)
-    model = shared.load(given)
+    model, other_configs = _load(given, others, settings.all_models)
     service = Service(
         model,
         settings.parallel,
         settings.max_queue,
         settings.idle_timeout,
+        others=other_configs,
         disk_cache_bytes=int(settings.disk_cache * 1e9),
     )
     access = Access(api_key, (settings.host, *settings.allowed_host), settings.allowed_origin)
     run.serve(service, access, listener, registration.set_ready)
+
+
+def _load(
+    given: Mapping[str, Any], others: tuple[str, ...], all_models: bool
+) -> tuple["Model", list["LoadConfig"]]:
+    """Load the default model, and find the files of the others."""
+    from mtplx.server import catalog
+    from mtplx.settings.schema import ModelSettings
+    from mtplx.settings.sources import from_flags
+
+    flags = from_flags(ModelSettings, given)
+    installed = catalog.installed_names() if all_models else []
+    if installed and (stand_in := catalog.default_among(installed, flags)):
+        given = {**given, "model": stand_in}
+    model = shared.load(given)
+    return model, catalog.other_models(model.load_config, flags, others, installed)

@@ -47,7 +47,8 @@ class SettingsCommand(click.Command):
     """A command that also has a flag for each of `settings`, which names sections or settings.
 
     The flags are made on first use, so that `mtplx --help` does not wait for pydantic. Their
-    values reach the command unparsed, and are None where the flag was not given.
+    values reach the command unparsed, and are None where the flag was not given. An option that the
+    command declares itself takes the place of the flag of that name.
     """
 
     _params: list[click.Parameter]
@@ -59,7 +60,11 @@ class SettingsCommand(click.Command):
     @property
     def params(self) -> list[click.Parameter]:
         if self._settings:
-            self._params = [*self._params, *_flags(self._settings)]
+            own = {parameter.name for parameter in self._params}
+            self._params = [
+                *self._params,
+                *(f for f in _flags(self._settings) if f.name not in own),
+            ]
             self._settings = ()
         return self._params
 

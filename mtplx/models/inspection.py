@@ -5,13 +5,14 @@ from typing import Any
 
 from mtplx.kernels.device import Device
 from mtplx.kernels.platform import stock_platform
-from mtplx.machine import GIB, Machine
+from mtplx.machine import GIB, WORKING_MEMORY, Machine
 from mtplx.models import loader
 from mtplx.models.families import family_for
 from mtplx.models.files.block_config import BlockConfig
 from mtplx.models.files.checkpoint import read_header
+from mtplx.models.fit import is_quantized, loaded_bytes, why_not_fit
 from mtplx.models.heads.mtp import norm_encoding
-from mtplx.models.locate import ModelFiles, is_quantized, memory_needed
+from mtplx.models.locate import ModelFiles
 from mtplx.types import MtplxError
 
 
@@ -63,11 +64,9 @@ def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
     checkpoint, config = files.checkpoint, files.checkpoint.text_config
     shards, problems, head = checkpoint.shards(), [], None
     stored = sum(path.stat().st_size for path in shards)
-    needed = memory_needed(checkpoint.config, stored, files.bits)
-    if needed > machine.usable_memory:
-        problems.append(
-            f"It needs more than the {machine.usable_memory / GIB:.1f} GiB usable here."
-        )
+    needed = loaded_bytes(checkpoint.config, stored, files.bits)
+    if reason := why_not_fit(needed, machine):
+        problems.append(f"It {reason}")
     if not files.head_kind:
         problems.append(files.no_head())
     try:
@@ -91,7 +90,7 @@ def inspect(files: ModelFiles, machine: Machine) -> dict[str, Any]:
         "tensors": sum(len(read_header(path)[0]) for path in shards),
         "quantization": quantization + "".join(f", {n} modules {b}-bit" for b, n in others.items()),
         "size_gb": round(stored / 1e9, 2),
-        "memory_gib": files.pack.file.memory_gib or round(needed / GIB, 1),
+        "memory_gib": files.pack.file.memory_gib or round((needed + WORKING_MEMORY) / GIB, 1),
         "sampling": files.sampling,
         "head": head,
         "problems": problems,

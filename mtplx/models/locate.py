@@ -5,34 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mtplx.machine import GIB, Machine
+from mtplx.machine import Machine
 from mtplx.models import converted
 from mtplx.models.families import family_for
 from mtplx.models.files import hub
 from mtplx.models.files.block_config import BlockConfig, is_block_drafter, read_block_config
 from mtplx.models.files.checkpoint import Checkpoint, Config, HeadSource, fingerprint
 from mtplx.models.files.packs import Pack, all_packs, is_hub_id
+from mtplx.models.fit import check_fit, loaded_bytes, size_of, target_bytes
 from mtplx.types import MAX_DEPTH, MAX_DRAFTS, MTP, SIMPLE, ModelError
 
 DEFAULT_DEPTH_MAX = 3
 DEFAULT_BLOCK_DEPTH = 7  # a verify pass of 8 rows, after which Metal's matmul costs a step more
 DRAFTER_BITS = 8  # of a draft model or a block drafter
 GPU_BLOCK_DRAFTER_BITS = 4  # mlx-dspark reports the same acceptance rates as in bfloat16
-WORKING_MEMORY = GIB  # the least that a short conversation needs besides the weights
 FALLBACK_CONTEXT = 4096
-
-
-def is_quantized(config: Config) -> bool:
-    return any(key in config for key in ("quantization", "quantization_config"))
-
-
-def memory_needed(config: Config, stored_bytes: int, bits: int | None) -> int:
-    """An estimate in bytes.
-
-    Weights that are quantized at load are assumed to be stored in 16 bits.
-    """
-    size_factor = (bits + 0.5) / 16 if bits and not is_quantized(config) else 1
-    return int(stored_bytes * size_factor) + WORKING_MEMORY
 
 
 @dataclass(frozen=True)
@@ -62,18 +49,12 @@ class ModelFiles:
         return replace(self, checkpoint=checkpoint, may_download_head=False)._find_drafter()
 
     def weight_bytes(self, machine: Machine) -> int:
-        """An estimate of the memory that the target model and the head take on each rank."""
-        checkpoint = self.checkpoint
-        shards = checkpoint.shards()
-        size = (
-            memory_needed(checkpoint.config, _size_of(shards) // machine.ranks, self.bits)
-            - WORKING_MEMORY
-        )
+        """An estimate of the memory that the target model and the head take."""
+        size, shards = target_bytes(self.pack, machine, self.bits), self.checkpoint.shards()
         if self.draft_model:
-            size += _size_of(self.draft_model.shards())
-        elif self.head:
-            size += _size_of([path for path in self.head.files if path not in shards])
-        return size
+            return size + size_of(self.draft_model.shards())
+        head_files = self.head.files if self.head else []
+        return size + size_of(path for path in head_files if path not in shards)
 
     def with_head(
         self, name: str, machine: Machine, must_fit: bool = True, may_download: bool = True
@@ -88,17 +69,16 @@ class ModelFiles:
                 return
             read_block_config(config, self.checkpoint.text_config, name)
             bits = self.bits and _block_drafter_bits(machine.metal)
-            own_bytes = _size_of(self.checkpoint.shards()) // machine.ranks
-            needed = memory_needed(self.checkpoint.config, own_bytes, self.bits)
-            needed += memory_needed(config, stored_bytes, bits) - WORKING_MEMORY
+            needed = target_bytes(self.pack, machine, self.bits)
+            needed += loaded_bytes(config, stored_bytes, bits)
             if must_fit:
-                _check_fit(f"{self.pack.name} with {name}", needed, machine)
+                check_fit(f"{self.pack.name} with {name}", needed, machine)
 
         location = _head_location(name, self.pack, machine)
         files = replace(self, head_name=location, may_download_head=may_download)
         files = files._find_drafter(approve)
         if files.head:
-            approve(files.head.config, _size_of(files.head.files))
+            approve(files.head.config, size_of(files.head.files))
         return files
 
     def _find_drafter(self, approve: hub.Approval | None = None) -> "ModelFiles":
@@ -193,33 +173,30 @@ def locate(
     quantize: str | None = None,
     trust_remote_code: bool = False,
     must_fit: bool = True,
+    may_download_head: bool = True,
 ) -> ModelFiles:
     """Find or download a pack's files. What cannot run here is refused before it is downloaded."""
-    quantize = quantize or pack.file.quantize
-    bits = None if quantize == "none" else int(quantize)
-    target = pack.trunk(machine)
+    bits, target = pack.bits(quantize), pack.trunk(machine)
 
     def approve(config: Config, stored_bytes: int) -> None:
         if must_fit:
-            _check_fit(
-                pack.name, memory_needed(config, stored_bytes // machine.ranks, bits), machine
-            )
+            check_fit(pack.name, loaded_bytes(config, stored_bytes // machine.ranks, bits), machine)
         _check_architecture(target, config, trust_remote_code)
 
-    if pack.file.download_gb and not hub.find_local(target) and must_fit:
-        _check_fit(
-            pack.name, int(pack.file.download_gb * 1e9 / machine.ranks) + WORKING_MEMORY, machine
-        )
+    if must_fit:
+        check_fit(pack.name, target_bytes(pack, machine, bits), machine)
     checkpoint = Checkpoint(hub.fetch(target, approve, trust_remote_code), target)
-    approve(checkpoint.config, _size_of(checkpoint.shards()))
-    files = ModelFiles(pack, checkpoint, None, None, bits, trust_remote_code, pack.head)
+    approve(checkpoint.config, size_of(checkpoint.shards()))
+    files = ModelFiles(
+        pack, checkpoint, None, None, bits, trust_remote_code, pack.head, may_download_head
+    )
     if machine.rank:  # only rank 0 drafts
         return files
-    return files.with_head(head, machine, must_fit) if head else files._find_drafter()
-
-
-def _size_of(paths: list[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
+    return (
+        files.with_head(head, machine, must_fit, may_download_head)
+        if head
+        else files._find_drafter()
+    )
 
 
 def _block_drafter_bits(on_gpu: bool) -> int:
@@ -254,15 +231,6 @@ def _head_location(head: str, pack: Pack, machine: Machine) -> str:
         return pack.drafters[head.lower()]
     named = next((other for other in all_packs() if head.lower() in other.names), None)
     return named.trunk(machine) if named else head
-
-
-def _check_fit(name: str, needed: int, machine: Machine) -> None:
-    if needed > machine.usable_memory:
-        raise ModelError(
-            f"{name} needs at least {needed / GIB:.1f} GiB of memory, and this machine can give a "
-            f"model {machine.usable_memory / GIB:.1f}. Choose a smaller one from `mtplx models`, "
-            "or share it between more machines (docs/clusters.md)."
-        )
 
 
 def _check_architecture(name: str, config: Config, trust_remote_code: bool) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from mtplx.engine.caching.budget import MemoryBudget
+from mtplx.engine.caching.budget import MemoryBudget, limit_buffers
 from mtplx.engine.round.engine import Engine
 from mtplx.engine.scheduling.runner import ModelRunner
 from mtplx.load_config import LoadConfig
@@ -15,6 +15,9 @@ from mtplx.models.locate import ModelFiles
 from mtplx.types import ModelError, MtplxError
 
 log = logging.getLogger(__name__)
+
+# Room for a first load beyond the estimate of its weights: for errors, and for the tokenizer.
+FIRST_LOAD_FACTOR, FIRST_LOAD_BYTES = 1.1, 200 * 10**6
 
 
 class ServedModel:
@@ -26,7 +29,8 @@ class ServedModel:
         self.load_config, self._open_model = load_config, open_model
         self.model: Model | None = None  # it stays when the weights are unloaded
         self.runner = ModelRunner(self, parallel)
-        self._estimated_bytes = load_config.files.weight_bytes(load_config.machine)
+        estimate = load_config.files.weight_bytes(load_config.machine)
+        self._estimated_bytes = int(estimate * FIRST_LOAD_FACTOR) + FIRST_LOAD_BYTES
 
     @property
     def files(self) -> ModelFiles:
@@ -122,6 +126,7 @@ class ServedModels:
         process = max(each.budget.process for each in self._models if each.budget)
         load_config.files = load_config.files.read_again()
         model = Model(load_config, other_models_bytes=device.memory_in_use() - process)
+        limit_buffers([model.budget, *(each.budget for each in self._models if each.budget)])
         model.cache_on_disk(self._disk_cache_bytes)
         log.info("%s: context window of %d tokens.", model.name, model.context_window)
         if advice := model.advice():

@@ -55,6 +55,8 @@ def serve(
     speculation = service.model.options().speculation
     log.info("%s Context window: %d tokens.", service.model.budget, service.model.context_window)
     log.info("Serving %s (%s) at http://%s:%d", service.model.name, speculation, address, port)
+    if others := [served.name for served in service.models][1:]:
+        log.info("Loaded when a request names them: %s", ", ".join(others))
     on_ready()
     try:
         server.run([listener])

@@ -4,14 +4,14 @@ import contextlib
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mtplx.files import locked, place_of, read_text, read_toml, write_atomically
+from mtplx.files import locked, normalise_keys, place_of, read_text, read_toml, write_atomically
 from mtplx.settings import sources
 from mtplx.settings.profiles import Profile, Setup, read_profile
-from mtplx.settings.schema import SETTINGS, Settings
+from mtplx.settings.schema import SETTINGS, ModelSettings, ServerSettings, Settings
 from mtplx.types import ConfigError, OptionError
 
 CONFIG_FORMAT = 1
@@ -22,6 +22,7 @@ MARKER = "# `mtplx tune` rewrites what follows. Put your own settings above this
 class Config:
     settings: Settings
     profiles: list[Profile]
+    sections: dict[str, ModelSettings] = field(default_factory=dict)  # by the name of a model
 
     @property
     def values(self) -> dict[str, Any]:
@@ -47,11 +48,13 @@ def read_config(path: Path) -> Config:
         read_profile(entry, f"{path}: profile {number}")
         for number, entry in enumerate(entries, start=1)
     ]
+    sections = _read_sections(table.pop("models", {}), path)
     for key, value in table.items():
         if isinstance(value, dict) and key not in SETTINGS:
             raise ConfigError(
                 f"{place_of(key, path)}: the config file has no [{key}] section. "
-                "Settings go at the top of the file, under no heading."
+                "Settings go at the top of the file, under no heading, "
+                'or under [models."NAME"] for one model.'
             )
     try:
         settings = sources.parse(
@@ -59,7 +62,47 @@ def read_config(path: Path) -> Config:
         )
     except OptionError as error:
         raise ConfigError(str(error)) from None
-    return Config(settings, profiles)
+    return Config(settings, profiles, sections)
+
+
+def _read_sections(models: Any, path: Path) -> dict[str, ModelSettings]:
+    if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
+        raise ConfigError(
+            f'{place_of("models", path)}: write each model\'s settings under [models."NAME"].'
+        )
+    sections: dict[str, ModelSettings] = {}
+    for name, table in _named_tables(models):
+        if name in sections:
+            raise ConfigError(f"{path} has two sections for {name}. Keep one.")
+        sections[name] = _read_section(table, f'{path}: [models."{name}"]', path.parent)
+    return sections
+
+
+def _named_tables(tables: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """TOML reads [models.qwen-3.5-4b], without quotes, as nested tables. Their names are joined."""
+    for name, table in tables.items():
+        nested = {
+            key: value
+            for key, value in table.items()
+            if isinstance(value, dict) and normalise_keys({key: value}, name).keys() - SETTINGS
+        }
+        if own := {key: value for key, value in table.items() if key not in nested}:
+            yield name.strip(), own
+        for rest, inner in _named_tables(nested):
+            yield f"{name}.{rest}".strip(), inner
+
+
+def _read_section(table: dict[str, Any], place: str, folder: Path) -> ModelSettings:
+    table = normalise_keys(table, place)
+    for key in table:
+        if key in ("model", "memory_budget", "format", *ServerSettings.model_fields):
+            raise ConfigError(
+                f"{place} {key} is not one model's setting. Move it to the top of the file."
+            )
+    try:
+        return sources.parse(ModelSettings, table, lambda key: f"{place} {key}", folder)
+    except OptionError as error:
+        raise ConfigError(str(error)) from None
 
 
 @contextlib.contextmanager

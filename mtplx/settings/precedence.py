@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from mtplx.paths import config_file
+from mtplx.settings.config_file import read_config
 from mtplx.settings.schema import BaseSettings
-from mtplx.settings.sources import Shape
+from mtplx.settings.sources import Shape, from_variables
 from mtplx.types import MODEL_DRAFTERS
 
 # Each of these values turns speculation off.
@@ -30,6 +32,11 @@ def merge(shape: type[Shape], *sources: BaseSettings) -> Shape:
     merged = shape().model_copy(update=values)
     merged._labels = labels
     return merged
+
+
+def with_defaults(shape: type[Shape], given: BaseSettings) -> Shape:
+    """`given` over the variables over the top of the config file."""
+    return merge(shape, read_config(config_file()).settings, from_variables(shape), given)
 
 
 def _overridden(lower: dict[str, Any], higher: dict[str, Any]) -> set[str]:

@@ -191,12 +191,14 @@ class ServerSettings(BaseSettings):
     allowed_origin: Annotated[tuple[str, ...], Setting(
         "A web page that may call this server. May be repeated.", "ORIGIN", parsers.origins,
         repeats=True)] = ()
+    all_models: Annotated[bool, Setting(
+        "Also offer every model that is on the disk.")] = False
     parallel: Annotated[int, Setting(
-        "Replies generated at once (4).", "N", integer(1, 64))] = 4
+        "Replies that a model generates at once (4).", "N", integer(1, 64))] = 4
     max_queue: Annotated[int, Setting(
         "Requests that may wait (32).", "N", integer(0))] = 32
     idle_timeout: Annotated[float, Setting(
-        "Unload the model when idle for this long.", "SECONDS", number(0))] = 0.0
+        "Unload a model when it is idle for this long.", "SECONDS", number(0))] = 0.0
     disk_cache: Annotated[float, Setting(
         "Room on disk for cached prompts (10).", "GB|off", also("off", 0, number(0)))] = 10.0
     log_json: Annotated[bool, Setting(

@@ -40,7 +40,7 @@ def test_refusals_are_explained(hub, cli):
 
 
 def test_what_will_not_fit_is_not_downloaded(hub):
-    with pytest.raises(mtplx.ModelError, match=r"needs at least 20\.3 GiB"):
+    with pytest.raises(mtplx.ModelError, match=r"needs at least 19\.3 GiB"):
         locate(find_pack("qwen-3.8b"), mac("Apple M4", 16))
     with pytest.raises(mtplx.ModelError, match="needs at least"):
         locate(find_pack("me/tiny"), Machine("small", GIB, GIB))

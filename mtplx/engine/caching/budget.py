@@ -1,6 +1,7 @@
 """One memory budget: weights, MLX's own buffers, live sequences and cached prefixes."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -90,5 +91,10 @@ def plan_budget(model: LoadedModel, total: int, process: int | None, others: int
         model.platform.device.release_memory()
         process = max(0, model.platform.device.memory_in_use() - others - model.weight_bytes)
     budget = MemoryBudget(total, process + model.weight_bytes, footprint, process)
-    mx.set_cache_limit(buffer_room(total, budget.weights))
+    limit_buffers([budget])
     return budget
+
+
+def limit_buffers(budgets: Iterable[MemoryBudget]) -> None:
+    """MLX has one limit for the whole process, which must suit each of its models."""
+    mx.set_cache_limit(min(buffer_room(budget.total, budget.weights) for budget in budgets))

@@ -68,6 +68,11 @@ class Pack:
     def names(self) -> list[str]:
         return [self.name, *self.file.aliases]
 
+    def bits(self, quantize: str | None = None) -> int | None:
+        """What float weights are quantized to at load. `quantize` overrides the pack's choice."""
+        quantize = quantize or self.file.quantize
+        return None if quantize == "none" else int(quantize)
+
     def trunk(self, machine: Machine) -> str:
         """The Hub id or path of the target model, in the build that suits `machine`."""
         if machine.prefers_float16 and self.file.trunk_float16:
@@ -137,6 +142,7 @@ def default_pack(machine: Machine) -> Pack:
         if machine.metal
         and pack.file.mac_preference
         and (pack.file.memory_gib or 0) * GIB <= machine.usable_memory
+        and (pack.file.download_gb or 0) * 1e9 <= machine.max_weight_bytes
     ]
     best = min(fitting, key=lambda pack: pack.file.mac_preference or 0, default=None)
     return best or find_pack(DEFAULT_PACK)
