@@ -28,6 +28,7 @@ class Infill:
     suffix: str
     files: tuple[ContextFile, ...] = ()  # other files of the project, the least relevant first
     line_limits: LineLimits = field(default_factory=LineLimits)
+    only_prefills: bool = False  # no reply is wanted: it prepares the prefix cache for later ones
 
 
 class InfillPrompt(NamedTuple):
@@ -144,6 +145,8 @@ class InfillFormat:
         prefix = self._prefix + self._code.encode(infill.prefix)
         suffix = self._suffix + self._code.encode_continuation(infill.suffix)
         gap = prefix + suffix + self._middle if self._middle else suffix + prefix
+        if infill.only_prefills and not (infill.prefix or infill.suffix):
+            gap = gap[:1]  # later prompts differ from here on, so a snapshot is of most use here
         opening = self._headed(self._project, PROJECT_LINE)
         closing = self._headed(self._separator, CURRENT_FILE_LINE)
         room = window - reply_tokens - len(self._start + opening + closing + gap)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mtplx.server.anthropic import Messages
 from mtplx.server.endpoint import endpoint, error_response, generate, send_count
 from mtplx.server.guards import Access
+from mtplx.server.infill import Infills
 from mtplx.server.ollama.chat import Chat
 from mtplx.server.ollama.probe import OllamaProbeMiddleware
 from mtplx.server.ollama.routes import OLLAMA_PROTOCOLS, add_ollama_routes
@@ -28,6 +29,7 @@ PROTOCOLS: dict[str, type[ProtocolHandler]] = {
     "/v1/completions": Completions,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
+    "/infill": Infills,
 }
 
 

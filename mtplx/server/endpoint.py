@@ -44,7 +44,8 @@ class Call:
 def json_response(
     value: Json, status: int = 200, headers: dict[str, str] | None = None
 ) -> Response:
-    return Response(json.dumps(value), status, headers, "application/json")
+    # llama.vim drops a reply that has a space after a colon.
+    return Response(json.dumps(value, separators=(",", ":")), status, headers, "application/json")
 
 
 def error_response(scope: Scope, protocol: type[ProtocolHandler], failure: Failure) -> Response:

@@ -1,7 +1,12 @@
 """From a round's tokens to pieces of text."""
 
+from dataclasses import replace
+
+import pytest
+
 from mtplx.engine.output.processor import RoundTokens
 from mtplx.engine.output.text import Detokenizer
+from mtplx.types import LineLimits
 from tests.support import tiny
 from tests.support.conversations import PROMPT
 
@@ -35,3 +40,24 @@ def test_a_stop_string_in_the_text_that_was_held_to_the_end_is_the_finish_reason
     monkeypatch.setattr(Detokenizer, "flush", lambda _: "b.")
     (piece,) = output_after(llama, [(b"a", "length")], stop=".").take_pieces()
     assert (piece.text, piece.result.stop_string, piece.result.finish_reason) == ("ab", ".", "stop")
+
+
+@pytest.mark.parametrize(
+    ("limits", "rounds", "text", "finish_reason"),
+    [
+        (LineLimits(min_indent=2), [b"a\n ", b"\tb\n", b" c\n  d"], "a\n \tb\n ", "length"),
+        (LineLimits(min_indent=2), [b"a\n\n  b"], "a\n", "length"),
+        (LineLimits(min_indent=2), [b"a\n   b\n  "], "a\n   b\n  ", "stop"),
+        (LineLimits(max_seconds=1.5), [b"a\nb", b"\nc", b"d", b"e\nf"], "a\nb\ncde\n", "length"),
+        (LineLimits(max_seconds=1.5), [b"a", b"b", b"c", b"d"], "abcd", "stop"),
+    ],
+)
+def test_line_limits_end_a_reply(llama, limits, rounds, text, finish_reason):
+    """Each round takes a second, after a long prefill."""
+    output = llama.new_job(PROMPT, replace(llama.options(), line_limits=limits)).output
+    output.start(0.0, cached_tokens=0)
+    for time, tokens in enumerate(rounds, 100):
+        output.append(RoundTokens(list(tokens), (), 0, (), None, time))
+    output.append(RoundTokens([tiny.END], (), 0, (), "stop", 200))
+    assert "".join(piece.text for piece in output.take_pieces()) == text
+    assert (output.result.text, output.result.finish_reason) == (text, finish_reason)
