@@ -19,6 +19,7 @@ from mtplx.server.openai import ChatCompletions, Completions
 from mtplx.server.prepare import count_tokens, prepare
 from mtplx.server.protocol import Failure, ProtocolHandler
 from mtplx.server.request_log import RequestLogMiddleware
+from mtplx.server.response_routes import add_response_routes
 from mtplx.server.responses import Responses
 from mtplx.server.service import Service
 from mtplx.server.status import add_status_routes
@@ -75,6 +76,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     for path, protocol in PROTOCOLS.items():
         app.post(path)(endpoint(service, protocol, prepare, generate))
     app.post("/v1/messages/count_tokens")(endpoint(service, Messages, count_tokens, send_count))
+    add_response_routes(app)
     add_ollama_routes(app, service)
     add_terminal_routes(app, service)
     add_status_routes(app, service)

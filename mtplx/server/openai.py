@@ -40,7 +40,7 @@ ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
 def error_body(failure: Failure) -> Json:
-    message, code = failure.message, ERROR_CODES.get(failure.status)
+    message, code = failure.message, failure.code or ERROR_CODES.get(failure.status)
     if failure.overflow:  # clients match these words, and then compact their history
         code = "context_length_exceeded"
         message = (
@@ -49,7 +49,7 @@ def error_body(failure: Failure) -> Json:
             "Please reduce the length of the messages."
         ).format(*failure.overflow)
     kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": failure.param, "code": code}}
 
 
 def format_grammar(kind: str, schema: Any) -> Grammar | None:

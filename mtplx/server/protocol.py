@@ -50,6 +50,8 @@ class Failure(NamedTuple):
     status: int
     message: str
     overflow: tuple[int, int] | None = None  # the prompt's tokens and the context window
+    param: str | None = None  # these two are for OpenAI's protocols
+    code: str | None = None
 
 
 CANCELLED = Failure(499, "Cancelled.")  # nginx's status for a client that has gone

@@ -1,19 +1,13 @@
-"""OpenAI's Responses API. Nothing is stored, so each request must hold its whole conversation."""
+"""OpenAI's Responses API."""
 
 import itertools
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
-from mtplx.chat.conversation import (
-    Conversation,
-    Tool,
-    custom_input,
-    custom_tool,
-    text_of,
-    tool_call,
-)
+from mtplx.chat.conversation import Conversation, Tool, custom_input, custom_tool
+from mtplx.server.guards import RequestRejected
 from mtplx.server.openai import Function, choose_tools, error_body, format_grammar
 from mtplx.server.protocol import (
     MAX_NAME_LENGTH,
@@ -27,21 +21,10 @@ from mtplx.server.protocol import (
     timings,
     validated,
 )
+from mtplx.server.response_items import Item, messages_of, qualified_name
+from mtplx.server.response_store import NotStored, ResponseStore, Turn
 from mtplx.stats import Result
-from mtplx.types import Message, OptionError
-
-
-class Item(pydantic.BaseModel):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Any] | None = None
-    summary: list[Any] | None = None
-    call_id: str | None = None
-    namespace: str | None = None
-    name: str | None = None
-    arguments: Any = None
-    input: Any = None
-    output: Any = None
+from mtplx.types import OptionError
 
 
 class ToolEntry(Function):
@@ -66,6 +49,8 @@ class Reasoning(pydantic.BaseModel):
 
 class Body(pydantic.BaseModel):
     input: Entries[Item]
+    previous_response_id: str | None = None
+    store: bool | None = None
     instructions: str | None = None
     tools: Entries[ToolEntry] | None = None
     tool_choice: str | Json | None = None
@@ -74,45 +59,15 @@ class Body(pydantic.BaseModel):
     text: Text | None = None
 
 
-def _qualified(namespace: str | None, name: str | None) -> str:
-    return ".".join(filter(None, [namespace, name]))
-
-
-def _messages(items: list[Item]) -> list[Message]:
-    """Convert input items to chat template messages.
-
-    Consecutive reasoning, text and tool calls become one assistant message.
-    """
-    messages: Entries[Message] = []
-
-    def assistant(start_new: bool = False) -> Message:
-        if start_new or not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": []})
-        return messages[-1]
-
-    for item in items:
-        if item.type == "message" and item.role == "assistant":
-            assistant()["content"].append(text_of(item.content))
-        elif item.type == "message":
-            messages.append({"role": item.role, "content": text_of(item.content)})
-        elif item.type == "reasoning":
-            assistant(start_new=True)["reasoning_content"] = text_of(item.content or item.summary)
-        elif item.type in ("function_call", "custom_tool_call"):
-            given = item.arguments if item.type == "function_call" else {"input": item.input}
-            call = tool_call(item.call_id or "", _qualified(item.namespace, item.name), given)
-            assistant().setdefault("tool_calls", []).append(call)
-        elif item.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)}
-            )
-        elif item.type == "item_reference":
-            raise OptionError(
-                "Items are not stored here. Send them whole, with store set to false."
-            )
-    for message in messages:
-        if message["role"] == "assistant":
-            message["content"] = "".join(message["content"])
-    return messages
+class PreviousResponseMissing(RequestRejected):
+    def __init__(self, response_id: str, reason: NotStored) -> None:
+        message = (
+            f"Previous response with id {response_id[:100]!r} not found. {reason} "
+            "Send the whole conversation as input."
+        )
+        self.failure = Failure(
+            400, message, param="previous_response_id", code="previous_response_not_found"
+        )
 
 
 class Responses(ProtocolHandler):
@@ -120,17 +75,27 @@ class Responses(ProtocolHandler):
 
     streams_overflow = True  # Codex compacts only on a response.failed event
     error = staticmethod(error_body)
+    store: ClassVar[ResponseStore] = ResponseStore()  # for all models, loaded or not
 
     def read(self, body: Json) -> None:
-        if body.get("previous_response_id") or body.get("conversation"):
+        if body.get("conversation"):
             raise OptionError(
-                "Responses are not stored here. Send the whole conversation as input."
+                "conversation is not supported. Use previous_response_id, or send the whole "
+                "conversation as input."
             )
+        if body.get("previous_response_id") and body.get("input") is None:
+            body = {**body, "input": []}
         if isinstance(body.get("input"), str):
             body = {**body, "input": [{"content": body["input"]}]}
         request = validated(Body, body)
         self.id, self._sequence_numbers = new_id("resp_"), itertools.count()
+        self._is_stored = request.store is not False
+        self._previous = self._previous_turn(request.previous_response_id)
+        self._input = [self._resolved(item).as_text() for item in request.input]
+        earlier = self._previous.conversation() if self._previous else []
         self._echoed_fields = {
+            "store": self._is_stored,
+            "previous_response_id": request.previous_response_id or None,
             "tools": body.get("tools") or [],
             "tool_choice": request.tool_choice or "auto",
             "parallel_tool_calls": request.parallel_tool_calls is not False,
@@ -140,7 +105,7 @@ class Responses(ProtocolHandler):
             [{"role": "system", "content": request.instructions}] if request.instructions else []
         )
         self.prompt = Conversation(
-            messages=system + _messages(request.input),
+            messages=system + messages_of([*map(Item.model_validate, earlier), *self._input]),
             tools=list(self._tools(request.tools or [], None)),
             is_parallel=request.parallel_tool_calls is not False,
             effort=request.reasoning.effort if request.reasoning else None,
@@ -149,6 +114,25 @@ class Responses(ProtocolHandler):
         self.set_max_tokens(body.get("max_output_tokens"))
         if request.text and (wanted := request.text.format):
             self.overrides["json_schema"] = format_grammar(wanted.type, wanted.json_schema)
+
+    def _previous_turn(self, response_id: str | None) -> Turn | None:
+        if not response_id:
+            return None
+        try:
+            return self.store.turn(response_id)
+        except NotStored as reason:
+            raise PreviousResponseMissing(response_id, reason) from None
+
+    def _resolved(self, item: Item) -> Item:
+        """The item itself, or the stored one that it refers to."""
+        if not item.is_reference:
+            return item
+        if stored := self.store.item(item.id or ""):
+            return Item.model_validate(stored)
+        raise OptionError(
+            f"Item with id {(item.id or '')[:100]!r} not found, since no stored response has it. "
+            "Send items whole, with store set to false."
+        )
 
     def _tools(self, entries: list[ToolEntry], namespace: str | None) -> Iterable[Tool]:
         """The tools to show the model, with namespaces flattened.
@@ -159,7 +143,7 @@ class Responses(ProtocolHandler):
             if entry.type == "namespace":
                 yield from self._tools(entry.tools or [], entry.name)
             elif entry.type in ("function", "custom") and entry.name:
-                tool = entry.tool()._replace(name=_qualified(namespace, entry.name))
+                tool = entry.tool()._replace(name=qualified_name(namespace, entry.name))
                 self._tool_entries[tool.name] = namespace, entry
                 if entry.type == "custom":
                     grammar = (entry.format or {}).get("definition")
@@ -182,7 +166,6 @@ class Responses(ProtocolHandler):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "store": False,
             **self._echoed_fields,
             **fields,
         }
@@ -270,7 +253,15 @@ class Responses(ProtocolHandler):
 
     def closing(self, result: Result) -> Iterable[str]:
         response = self.whole(result)
+        self._save(response)  # first, since the client may continue it as soon as it has the event
         yield self._event(response["status"], response=response)
+
+    def _save(self, response: Json) -> None:
+        if not self._is_stored:
+            self.store.decline(self.id, "Its request set store to false.")
+            return
+        output = [Item.model_validate(item).as_text() for item in response["output"]]
+        self.store.add(response, self._previous, [item.to_json() for item in self._input + output])
 
     def whole(self, result: Result) -> Json:
         stats, is_truncated = result.stats, result.finish_reason == "length"

@@ -2,8 +2,12 @@
 
 import json
 
+import openai
 import pytest
 
+from mtplx.chat.prompt import render
+from mtplx.server.responses import Responses
+from mtplx.stats import Piece, Result, Stats
 from tests.support.requests import ARGUMENTS, CALL, WEATHER, user
 from tests.support.scripted import say
 
@@ -49,3 +53,73 @@ def test_openai_responses_round_trip(gpt, stream):
         "completed",
         7,
     )
+
+
+def test_a_continued_response_has_the_prompt_of_the_whole_conversation(gpt):
+    ask = {"model": "m", "tools": [{"type": "function", "name": "weather", "parameters": WEATHER}]}
+    question = user(say(CALL))
+    first = gpt.responses.create(**ask, input=[question], instructions="Not carried over.")
+    call_id = first.output[-1].call_id
+    result = {"type": "function_call_output", "call_id": call_id, "output": say("Sunny.")}
+    with gpt.responses.stream(**ask, input=[result], previous_response_id=first.id) as events:
+        second = events.get_final_response()
+    branch = gpt.responses.create(**ask, input=say("Other."), previous_response_id=first.id)
+    third = gpt.responses.create(**ask, input=say("Bye."), previous_response_id=second.id)
+    assert [each.output_text for each in (second, branch, third)] == ["Sunny.", "Other.", "Bye."]
+    assert (third.previous_response_id, third.store) == (second.id, True)
+    assert third.usage.input_tokens_details.cached_tokens > second.usage.input_tokens
+
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    for items in ([item.model_dump() for item in first.output], references):
+        whole = [question, *items, result, second.output[0].model_dump(), user(say("Bye."))]
+        usage = gpt.responses.create(**ask, input=whole).usage
+        # All but the last token of a prompt can come from the prefix cache.
+        assert usage.input_tokens == usage.input_tokens_details.cached_tokens + 1
+        assert usage.input_tokens == third.usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [user("Hi"), {"role": "assistant", "content": "Continue th"}],
+        [{"role": "developer", "content": "Kept."}, {"type": "web_search_call"}, user("Hi")],
+        [user([{"type": "input_text", "text": "Hi"}, {"type": "input_image", "image_url": "x"}])],
+    ],
+)
+def test_what_is_stored_renders_as_what_was_sent(llama, items):
+    def prompt_of(**body):
+        return render(Responses(body, "m", llama.tokenizer).prompt, llama.chat_format).text
+
+    first = Responses({"input": items}, "m", llama.tokenizer)
+    result = Result(text="is.", tokens=[], finish_reason="stop", stats=Stats())
+    first.encode(Piece(text="is.", result=result))
+    list(first.closing(result))
+    for more in ([user("More")], []):
+        whole = prompt_of(input=[*items, *first.whole(result)["output"], *more])
+        assert prompt_of(input=more or None, previous_response_id=first.id) == whole
+
+
+def test_a_response_can_be_read_back_until_it_is_deleted(gpt):
+    first = gpt.responses.create(model="m", input=say("One."))
+    second = gpt.responses.create(model="m", input=say("Two."), previous_response_id=first.id)
+    assert gpt.responses.retrieve(first.id) == first
+    with pytest.raises(openai.BadRequestError, match="streamed again"):
+        gpt.responses.retrieve(first.id, stream=True)
+    gpt.responses.delete(first.id)
+    for action in (gpt.responses.retrieve, gpt.responses.delete):
+        with pytest.raises(openai.NotFoundError, match="was deleted"):
+            action(first.id)
+    third = gpt.responses.create(model="m", input=say("Three."), previous_response_id=second.id)
+    assert third.usage.input_tokens > second.usage.input_tokens > first.usage.input_tokens
+
+
+def test_a_response_that_is_not_stored_says_why(gpt):
+    private = gpt.responses.create(model="m", input=say("One."), store=False)
+    assert private.store is False
+    for name, reason in ((private.id, "store to false"), ("resp_other", "in memory only")):
+        with pytest.raises(openai.BadRequestError, match=reason) as caught:
+            gpt.responses.create(model="m", input="Hi", previous_response_id=name, stream=True)
+        error = caught.value
+        assert (error.code, error.param) == ("previous_response_not_found", "previous_response_id")
+    with pytest.raises(openai.BadRequestError, match="no stored response has it"):
+        gpt.responses.create(model="m", input=[{"id": private.output[0].id}])
