@@ -122,6 +122,16 @@ class Stats:
         )
 
 
+def request_stats(choices: Sequence[Sequence[Stats]]) -> Stats:
+    """The sum over a request's choices, given for each prompt. A prompt is counted once."""
+    total = Stats()
+    for first, *others in choices:
+        total += first
+        for other in others:
+            total += replace(other, prompt_tokens=0, cached_tokens=0, ttft_s=0.0)
+    return total
+
+
 class Logprob(NamedTuple):
     """A token's log probability, after penalties and masks and before temperature."""
 

@@ -153,5 +153,6 @@ class Options:
     may_reason_before_grammar: bool = False  # whether the model may open a block under a grammar
     logprobs: int | None = None  # how many alternatives to give with each token's own
     cache_prompt: bool = True
+    shares_prompt: bool = False  # other jobs wait to take this prompt from the prefix cache
     end_tokens: frozenset[int] = frozenset()  # these end the reply, as the model's own do
     line_limits: LineLimits = LineLimits()

@@ -14,10 +14,10 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from mtplx.engine.job import Job
 from mtplx.model import Model
 from mtplx.server.guards import parse_body, read_body
 from mtplx.server.models import ServedModel
+from mtplx.server.prepare import Choice
 from mtplx.server.protocol import CANCELLED, Failure, Json, ProtocolHandler
 from mtplx.server.reply import Reply
 from mtplx.server.request_log import RequestRecord, record_of
@@ -121,22 +121,22 @@ def _pick_model(service: Service, body: Json, record: RequestRecord) -> ServedMo
     return served
 
 
-async def generate(call: Call, job: Job) -> Response:
-    """Submit the job to the engine, and return the reply as a stream or as one JSON object."""
+async def generate(call: Call, choices: list[list[Choice]]) -> Response:
+    """Submit the jobs to the engine, and return the reply as a stream or as one JSON object."""
     handler, request = call.handler, call.request
 
     async def disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    reply = Reply(call.service, call.served, handler, job, record_of(request.scope), disconnect)
+    reply = Reply(call.service, call.served, choices, record_of(request.scope), disconnect)
     if handler.stream:
         return ReplyStream(reply, handler.media_type)
     async for _ in reply.sse_events():
         pass
     if reply.failure:
         return error_response(request.scope, type(handler), reply.failure)
-    result = job.output.result
+    result = choices[0][0].job.output.result
     assert result
     # With log probabilities, a long reply takes seconds to write.
     return await asyncio.to_thread(lambda: json_response(handler.whole(result)))

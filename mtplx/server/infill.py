@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import pydantic
 
 from mtplx.chat.infill import ContextFile, Infill
-from mtplx.server.openai import ERROR_TYPES
+from mtplx.server.openai.errors import ERROR_TYPES
 from mtplx.server.protocol import (
     Block,
     Entries,

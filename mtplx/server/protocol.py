@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from mtplx.stats import Piece, Result, Stats
 from mtplx.types import Grammar, OptionError
 
 Json = dict[str, Any]
+PromptInput = Conversation | Infill | str | list[int]
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Entry = TypeVar("Entry")
 # A list in a body. Without fail_fast, pydantic builds an error for every bad entry under the GIL.
@@ -135,7 +136,7 @@ class ProtocolHandler(ABC):
 
     media_type: ClassVar[str] = "text/event-stream"  # of a streamed reply
     streams_overflow: ClassVar[bool] = False  # report a too long prompt as a stream event
-    prompt: Conversation | Infill | str | list[int]
+    prompt: PromptInput
 
     def __init__(self, body: Json, model_name: str, tokenizer: Tokenizer) -> None:
         self.extensions = extensions = validated(Extensions, body)
@@ -165,6 +166,10 @@ class ProtocolHandler(ABC):
         if isinstance(self.prompt, Conversation):
             self.prompt.check_size()
             self.prompt.variables = extensions.chat_template_kwargs or {}
+
+    def choices(self) -> Sequence[Sequence["ProtocolHandler"]]:
+        """For each of the request's prompts, a handler for each reply that it asks for."""
+        return [[self]]
 
     def set_max_tokens(self, *limits: Any) -> None:
         """Use the first of `limits` that is set. None and -1 mean that it is not."""

@@ -1,17 +1,18 @@
-"""One request's reply: its job goes to the engine thread, and events come back."""
+"""One request's reply: its jobs go to the engine thread, and events come back."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from mtplx.engine.job import Job
 from mtplx.log import STATISTICS
 from mtplx.server.models import ServedModel
-from mtplx.server.protocol import CANCELLED, Failure, ProtocolHandler
+from mtplx.server.prepare import Choice
+from mtplx.server.protocol import CANCELLED, Failure
 from mtplx.server.request_log import RequestRecord
 from mtplx.server.service import Service, failure_of
-from mtplx.stats import Piece, Stats
+from mtplx.stats import Piece, request_stats
 
 log = logging.getLogger(__name__)
 
@@ -20,60 +21,81 @@ LOGGED_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens")
 
 
 class Reply:
-    """Submits a job to the engine thread, and receives its output on the event loop.
+    """Submits each choice's job to the engine thread, and receives the output on the event loop.
 
-    If the client disconnects, the job is cancelled, whether or not the reply is being read.
+    If one fails or the client disconnects, all are cancelled, whether or not the reply is read.
     """
 
     def __init__(
         self,
         service: Service,
         served: ServedModel,
-        handler: ProtocolHandler,
-        job: Job,
+        choices: list[list[Choice]],
         record: RequestRecord,
         disconnect: Callable[[], Awaitable[None]],
     ) -> None:
-        self._service, self._handler, self._job, self._record = service, handler, job, record
-        self._updates: asyncio.Queue[Piece | Exception | None] = asyncio.Queue()
+        """`choices` has a list for each of the request's prompts."""
+        self._service, self._served, self._record = service, served, record
+        self._by_prompt, self._choices = choices, [each for group in choices for each in group]
+        self._unfinished = list(self._choices)
+        self._updates: asyncio.Queue[tuple[Choice, Piece | Exception] | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._is_closed = False
         self.failure: Failure | None = CANCELLED  # until the reply ends in another way
-        self._served = served
-        service.engine_thread.submit(served.runner, {job: self._deliver})
+        service.engine_thread.submit(
+            served.runner,
+            {choice.job: functools.partial(self._deliver, choice) for choice in self._choices},
+        )
         self._disconnect_task = asyncio.ensure_future(disconnect())
         self._disconnect_task.add_done_callback(lambda _: self.close())
 
-    def _deliver(self, update: Piece | Exception) -> None:
+    def _deliver(self, choice: Choice, update: Piece | Exception) -> None:
         """Called on the engine thread with each piece of output, or with an error."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
+            self._loop.call_soon_threadsafe(self._updates.put_nowait, (choice, update))
 
     def close(self) -> None:
-        """Stop the job and record its outcome, when the reply ends or the client disconnects."""
+        """Stop the jobs and record the outcome, when the reply ends or the client disconnects."""
         if self._is_closed:
             return
-        self._is_closed = self._job.is_cancelled = True
+        self._is_closed = True
+        for choice in self._choices:
+            choice.job.is_cancelled = True
         self._disconnect_task.cancel()
         self._updates.put_nowait(None)
-        output, metrics, details = self._job.output, self._service.metrics, self._record.details
-        stats = Stats() + output.stats  # a copy, since the engine may yet finish a round
+        self._count_request()
+        self._log_results()
+
+    def _count_request(self) -> None:
+        metrics, details = self._service.metrics, self._record.details
+        # This is a copy, since the engine may yet finish a round.
+        stats = request_stats([[job.output.stats for _, job in group] for group in self._by_prompt])
         self._record.failure = self.failure
         details |= {name: getattr(stats, name) for name in LOGGED_COUNTS}
+        if len(self._choices) > 1:
+            details["choices"] = len(self._choices)
         metrics.count(self.failure)
         if stats.generated_tokens:
             metrics.add(stats)
-        if result := output.result:
-            details["finish_reason"] = result.finish_reason
-            assert self._served.model
-            summary = self._served.model.summary(result, self._job.sequence.request.options)
-            log.info("%s", summary, extra={**STATISTICS, "fields": {"stats": stats.to_dict()}})
+
+    def _log_results(self) -> None:
+        """Each choice that has finished gets a statistics line."""
+        reasons = set()
+        for _, job in self._choices:
+            if result := job.output.result:
+                reasons.add(result.finish_reason)
+                assert self._served.model
+                summary = self._served.model.summary(result, job.sequence.request.options)
+                fields = {"stats": result.stats.to_dict()}
+                log.info("%s", summary, extra={**STATISTICS, "fields": fields})
+        if reasons:
+            self._record.details["finish_reason"] = ",".join(sorted(reasons))
 
     async def sse_events(self) -> AsyncIterator[str]:
         """Yield the reply as server-sent events, with keep-alive events while there is no text."""
         with contextlib.closing(self):
             try:
-                yield "".join(self._handler.opening())
+                yield "".join(event for handler, _ in self._choices for event in handler.opening())
                 text, is_last = await self._next_events()
                 while not is_last:
                     yield text
@@ -89,16 +111,19 @@ class Reply:
         while True:
             try:
                 async with asyncio.timeout_at(deadline):
-                    update = await self._updates.get()
+                    received = await self._updates.get()
             except TimeoutError:
-                return self._handler.keep_alive(), False
-            if update is None or self._is_closed:
+                return self._unfinished[0].handler.keep_alive(), False
+            if received is None or self._is_closed:
                 return "", True
+            choice, update = received
             if isinstance(update, Exception):
                 return self._fail(failure_of(update)), True
-            text = self._handler.encode(update)
+            text = choice.handler.encode(update)
             if update.result:
-                text += "".join(self._handler.closing(update.result))
+                text += "".join(choice.handler.closing(update.result))
+                self._unfinished.remove(choice)
+            if not self._unfinished:
                 self.failure = None
                 return text, True
             if text:
@@ -107,4 +132,4 @@ class Reply:
     def _fail(self, failure: Failure) -> str:
         """The events that end the reply with `failure`."""
         self.failure = failure
-        return "".join(self._handler.streamed_error(failure))
+        return "".join(self._choices[0].handler.streamed_error(failure))

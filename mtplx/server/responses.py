@@ -8,7 +8,8 @@ import pydantic
 
 from mtplx.chat.conversation import Conversation, Tool, custom_input, custom_tool
 from mtplx.server.guards import RequestRejected
-from mtplx.server.openai import Function, choose_tools, error_body, format_grammar
+from mtplx.server.openai.errors import error_body
+from mtplx.server.openai.tools import Function, choose_tools, format_grammar
 from mtplx.server.protocol import (
     MAX_NAME_LENGTH,
     Block,

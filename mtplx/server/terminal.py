@@ -17,13 +17,13 @@ from fastapi import FastAPI, Response
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.engine.drafting.registry import DRAFTERS
 from mtplx.engine.grammar.validation import compile_budget
-from mtplx.engine.job import Job
 from mtplx.load_config import LoadConfig
 from mtplx.machine import this_machine
 from mtplx.model import Model
 from mtplx.models.files import hub
 from mtplx.models.files.checkpoint import Checkpoint
 from mtplx.server.endpoint import Call, endpoint, generate, json_response
+from mtplx.server.prepare import Choice
 from mtplx.server.protocol import Block, Entries, Failure, Json, ProtocolHandler, validated
 from mtplx.server.service import Service
 from mtplx.settings.resolve import check_drafters
@@ -100,10 +100,11 @@ async def _send_advice(call: Call, advice: str | None) -> Response:
     return json_response({"advice": advice})
 
 
-def _new_job(model: Model, handler: ProtocolHandler) -> Job:
+def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
     assert isinstance(handler, Pieces)
     handler.use(model)
-    return model.new_job(model.encode(handler.body.prompt, handler.body.raw), handler.options)
+    job = model.new_job(model.encode(handler.body.prompt, handler.body.raw), handler.options)
+    return [[Choice(handler, job)]]
 
 
 def _state_of_files(config: LoadConfig) -> object:
@@ -143,4 +144,4 @@ def add_terminal_routes(app: FastAPI, service: Service) -> None:
         return offer
 
     app.post(f"{ROUTES}/open")(endpoint(service, Pieces, check, _send_advice))
-    app.post(f"{ROUTES}/stream")(endpoint(service, Pieces, _new_job, generate))
+    app.post(f"{ROUTES}/stream")(endpoint(service, Pieces, _prepare, generate))

@@ -14,6 +14,7 @@ from mtplx.types import (
     MODEL_DRAFTERS,
     MTP,
     NGRAM,
+    Grammar,
     OptionError,
     Options,
     Penalties,
@@ -68,6 +69,14 @@ def resolve(settings: GenerationSettings, model: ModelDefaults, profile: Profile
         logprobs=settings.logprobs,
         cache_prompt=settings.cache_prompt,
     )
+
+
+def with_grammar(options: Options, grammar: Grammar) -> Options:
+    """Resolved options under another grammar, which is also a drafter."""
+    speculation = options.speculation
+    if speculation.sources and FORCED not in speculation.sources:
+        speculation = replace(speculation, sources=(*speculation.sources, FORCED))
+    return replace(options, grammar=grammar, speculation=speculation)
 
 
 def check_drafters(settings: DraftingSettings, known: Collection[str]) -> None:

@@ -42,7 +42,7 @@ def request(model, protocol=ChatCompletions, strict=False, **body):
     effort = {"reasoning_effort": "none", "reasoning": {"effort": "none"}}
     body = {"messages": MESSAGES, "input": MESSAGES, "tools": shaped[protocol], **effort, **body}
     handler = protocol(body, "m", model.tokenizer)
-    return handler, prepare(model, handler)
+    return prepare(model, handler)[0][0]
 
 
 def allows(model, reply, *protocol, **body):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.engine.caching.prefix_cache import PrefixCache
+from mtplx.engine.caching.prefix_cache import MIN_TOKENS, PrefixCache
 from mtplx.engine.drafting.acceptance import RoundStats
 from mtplx.engine.drafting.budget import DraftBudget
 from mtplx.engine.drafting.drafter import NO_DRAFT, Draft
@@ -215,7 +215,10 @@ class Engine:
             return
         is_new = len(sequence.tokens) == len(sequence.request.prompt)
         hit = self.prefix_cache.match(sequence.tokens, 1 + len(drafters), log_miss=is_new)
-        sequence.attach(cache, hit.length, hit.snapshot_positions)
+        positions, last = hit.snapshot_positions, len(sequence.tokens) - 1
+        if sequence.request.options.shares_prompt and last > hit.length and last >= MIN_TOKENS:
+            positions = sorted({*positions, last})
+        sequence.attach(cache, hit.length, positions)
         self.drafters.attach(sequence)
         for drafter in self.drafters.of(sequence):
             drafter.load_from(sequence, self.prefix_cache)

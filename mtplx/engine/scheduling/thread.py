@@ -11,7 +11,7 @@ from mtplx.engine.scheduling.pool import ModelPool
 from mtplx.engine.scheduling.runner import ModelRunner
 from mtplx.kernels.interface import release_thread
 from mtplx.stats import Piece
-from mtplx.types import BusyError, EngineError
+from mtplx.types import BusyError, EngineError, OptionError
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,11 @@ class EngineThread:
     def _check_room(self, count: int) -> None:
         if self._failure:
             raise self._failure
+        if count > self._capacity:  # it would be no use to try again
+            raise OptionError(
+                f"The request has {count} choices, but the server holds {self._capacity} at once. "
+                "Ask for fewer, or raise --max-queue."
+            )
         self._futures = [future for future in self._futures if not future.done()]
         unfinished = [job for job in self._receivers if not job.has_ended]
         if count and len(unfinished) + len(self._futures) + count > self._capacity:

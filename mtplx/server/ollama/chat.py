@@ -11,7 +11,7 @@ import pydantic
 from mtplx.chat.conversation import Conversation, tool_call
 from mtplx.server.ollama.handler import OllamaHandler
 from mtplx.server.ollama.options import with_images
-from mtplx.server.openai import Function
+from mtplx.server.openai.tools import Function
 from mtplx.server.protocol import Block, Entries, Json, validated
 from mtplx.types import Message
 

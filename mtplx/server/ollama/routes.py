@@ -5,7 +5,6 @@ import functools
 from fastapi import FastAPI, Response
 from starlette.background import BackgroundTask
 
-from mtplx.engine.job import Job
 from mtplx.server.endpoint import Call, endpoint, generate
 from mtplx.server.models import ServedModel
 from mtplx.server.ollama.chat import Chat
@@ -13,7 +12,7 @@ from mtplx.server.ollama.generate import Generate
 from mtplx.server.ollama.handler import OllamaHandler, json_line
 from mtplx.server.ollama.listing import add_listing_routes
 from mtplx.server.ollama.options import asks_to_unload
-from mtplx.server.prepare import prepare
+from mtplx.server.prepare import Choice, prepare
 from mtplx.server.protocol import Json
 from mtplx.server.service import Service
 
@@ -42,11 +41,11 @@ async def _load_or_unload(
     return Response(json_line(reply), media_type="application/json")
 
 
-async def _generate(call: Call, job: Job) -> Response:
-    handler = call.handler
+async def _generate(call: Call, choices: list[list[Choice]]) -> Response:
+    handler, job = choices[0][0]
     assert isinstance(handler, OllamaHandler)
     handler.started, handler.prompt_ids = call.started, job.sequence.request.prompt
-    response = await generate(call, job)
+    response = await generate(call, choices)
     if handler.unloads_model:
         response.background = BackgroundTask(call.service.unload, call.served)
     return response
