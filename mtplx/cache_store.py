@@ -33,6 +33,15 @@ def folder_size(folder: Path) -> int:
     return size
 
 
+def delete_path(path: Path) -> None:
+    """Delete a file or a folder, if it is still there. A link is deleted and not followed."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
 @dataclass(frozen=True)
 class CacheStore:
     """A folder of cached files, which several processes may use at once."""
@@ -116,9 +125,5 @@ class CacheStore:
             if path.suffix == ".lock":  # a process may hold it, however old it is
                 continue
             with contextlib.suppress(OSError):
-                if time.time() - path.stat().st_mtime <= ABANDONED_SECONDS:
-                    continue
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    delete_path(path)

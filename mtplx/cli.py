@@ -10,6 +10,7 @@ import click
 from mtplx import __version__
 from mtplx.commands import (
     bench,
+    cache,
     chat,
     doctor,
     forge,
@@ -19,6 +20,7 @@ from mtplx.commands import (
     ps,
     pull,
     report,
+    rm,
     run,
     serve,
     start,
@@ -62,5 +64,6 @@ for command in (
     *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
     *(models.models, pull.pull, inspect.inspect, forge.forge),
     *(start.start, stop.stop, ps.ps, logs.logs),
+    *(rm.rm, cache.cache),
 ):
     main.add_command(command)

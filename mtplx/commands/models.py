@@ -1,23 +1,29 @@
 """The `mtplx models` command."""
 
+from typing import TYPE_CHECKING, Any
+
 import click
 
 from mtplx.commands import output, shared
+from mtplx.types import MtplxError
+
+if TYPE_CHECKING:
+    from mtplx.machine import Machine
+    from mtplx.models.files.packs import Pack
 
 COLUMNS = (
     *("name", "default", "download_gb", "memory_gib"),
     *("fits", "downloaded", "drafters", "description"),
 )
+INSTALLED_COLUMNS = ("name", "size_bytes", "source", "runs", "packs")
 
 
 @click.command()
 @shared.json_flag
 def models(as_json: bool) -> None:
-    """List the packs."""
+    """List the packs, and the models that are on the disk."""
     from mtplx.machine import this_machine
-    from mtplx.models.files.hub import find_local
     from mtplx.models.files.packs import all_packs, default_pack
-    from mtplx.models.fit import pack_fits
     from mtplx.settings.precedence import with_defaults
     from mtplx.settings.schema import LoadSettings
 
@@ -30,12 +36,49 @@ def models(as_json: bool) -> None:
             "trunk": pack.trunk(machine),
             "drafters": list(pack.drafters),
             "default": pack == default,
-            "fits": pack_fits(pack, machine),
-            "downloaded": find_local(pack.trunk(machine)) is not None,
+            **_fits_and_downloaded(pack, machine),
         }
         for pack in all_packs()
     ]
+    installed = _installed_rows()
     if as_json:
-        output.print_json({"models": rows})
-    else:
-        output.print_table(rows, COLUMNS)
+        output.print_json({"models": rows, "installed": installed})
+        return
+    output.print_table(rows, COLUMNS)
+    if installed:
+        total = output.size_text(sum(row["size_bytes"] for row in installed))
+        click.echo(f"\nOn the disk ({total}):")
+        for row in installed:
+            row["runs"] = "yes" if row["runnable"] else f"no: {row['problem']}"
+        output.print_table(installed, INSTALLED_COLUMNS)
+
+
+def _fits_and_downloaded(pack: "Pack", machine: "Machine") -> dict[str, bool]:
+    from mtplx.models.files.hub import find_local
+    from mtplx.models.fit import pack_fits
+
+    try:
+        is_downloaded = find_local(pack.trunk(machine)) is not None
+        return {"fits": pack_fits(pack, machine), "downloaded": is_downloaded}
+    except MtplxError:  # a damaged download, which the second table shows
+        return {"fits": False, "downloaded": False}
+
+
+def _installed_rows() -> list[dict[str, Any]]:
+    from mtplx.models.files.installed import installed_models
+    from mtplx.models.files.packs import all_packs
+    from mtplx.models.files.removal import packs_using
+
+    packs = all_packs()
+    return [
+        {
+            "name": model.name,
+            "folder": str(model.folder),
+            "size_bytes": model.size_bytes,
+            "source": model.source,
+            "runnable": model.is_runnable,
+            "problem": model.problem,
+            "packs": [pack.name for pack in packs_using(model.name, packs)],
+        }
+        for model in installed_models()
+    ]

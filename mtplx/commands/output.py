@@ -20,6 +20,7 @@ HEADINGS = {
     "decode_s": "decoding",
     "p_min": "p-min",
     "n_max": "n-max",
+    "size_bytes": "size",
 }
 FORMATS = {
     "tok_s": "{:.1f}",
@@ -46,6 +47,13 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def size_text(size_bytes: int) -> str:
+    """A size in decimal units, such as 2.6 GB."""
+    from rich.filesize import decimal
+
+    return decimal(size_bytes)
+
+
 def cell(row: Mapping[str, Any], column: str) -> str:
     """Format one table cell, with its confidence interval if the row has one."""
     value, form = row.get(column), FORMATS.get(column, "{}")
@@ -54,6 +62,8 @@ def cell(row: Mapping[str, Any], column: str) -> str:
         return "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if column == "size_bytes":
+        return size_text(value)
     if isinstance(value, list):
         return " ".join(map(form.format, value)) or "-"
     low, high = row.get(f"{column}_low"), row.get(f"{column}_high")

@@ -8,14 +8,7 @@ import pytest
 import mtplx
 from mtplx.models.files.installed import installed_models
 from tests.support import tiny
-from tests.support.hub import put_in_cache
-
-
-def put_in_folder(folder, files):
-    folder.mkdir(parents=True)
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    return folder
+from tests.support.hub import put_in_cache, put_in_folder
 
 
 def with_config(files, **changes):

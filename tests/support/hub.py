@@ -73,3 +73,10 @@ def put_in_cache(cache, name, files, commit=COMMIT, branch="main"):
         (repository / "blobs" / blob).write_bytes(data)
         (snapshot / file).symlink_to(f"../../blobs/{blob}")
     return repository
+
+
+def put_in_folder(folder, files):
+    folder.mkdir(parents=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder

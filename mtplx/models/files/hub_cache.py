@@ -1,12 +1,11 @@
 """The model repositories in the Hugging Face Hub's cache: list them, and delete one."""
 
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub as hub
 
-from mtplx.cache_store import folder_size
+from mtplx.cache_store import delete_path, folder_size
 from mtplx.types import ModelError
 
 _PREFIX = "models--"
@@ -25,10 +24,8 @@ class Repository:
         """Delete every revision, and the files of unfinished downloads."""
         if self._deletion:
             self._deletion.execute()
-        elif self.folder.is_symlink():
-            self.folder.unlink()
         else:
-            shutil.rmtree(self.folder)
+            delete_path(self.folder)
         if self.folder.exists():  # the Hub's client only logs what it could not delete
             raise ModelError(f"Cannot delete all of {self.folder}. Check its permissions.")
 
