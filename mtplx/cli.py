@@ -15,6 +15,7 @@ from mtplx.commands import (
     doctor,
     forge,
     inspect,
+    launch,
     logs,
     models,
     ps,
@@ -64,6 +65,6 @@ for command in (
     *(tune.tune, serve.serve, run.run, chat.chat, bench.bench, doctor.doctor, report.report),
     *(models.models, pull.pull, inspect.inspect, forge.forge),
     *(start.start, stop.stop, ps.ps, logs.logs),
-    *(rm.rm, cache.cache),
+    *(launch.launch, rm.rm, cache.cache),
 ):
     main.add_command(command)
