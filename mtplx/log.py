@@ -4,9 +4,11 @@ import contextlib
 import io
 import json
 import logging
+import os
 import re
 import sys
 import threading
+import time
 from datetime import datetime
 from typing import Any, TextIO
 
@@ -14,6 +16,9 @@ import click
 
 MAX_LINE_LENGTH = 2000  # characters
 MAX_TRACEBACK_LINES = 200
+PROGRESS_SECONDS = 5  # between two lines about one progress bar
+CURSOR_UP = "\x1b[A"  # how a progress bar moves to its row
+MODE_VARIABLE = "MTPLX_SERVER_MODE"  # set for a background server, whose log goes to a file
 # Pass this as `extra` with the statistics line, which is written exactly as it is.
 STATISTICS = {"is_statistics": True}
 # `mtplx report` takes a line for statistics only if it has one of these.
@@ -107,12 +112,24 @@ class _LinesToLog(io.TextIOBase):
 
     def __init__(self) -> None:
         self._thread = threading.local()
+        self._bars: dict[str, float] = {}  # when each was first drawn or last logged, by its label
 
     def write(self, text: str) -> int:
-        *lines, self._thread.rest = (getattr(self._thread, "rest", "") + text).split("\n")
+        if text.startswith("\r"):
+            self._log_progress(text.strip())
+            return len(text)
+        pending = getattr(self._thread, "rest", "") + text.replace(CURSOR_UP, "")
+        *lines, self._thread.rest = pending.split("\n")
         for line in filter(str.strip, lines):
             logging.getLogger(__name__).warning("%s", line)
         return len(text)
+
+    def _log_progress(self, bar: str) -> None:
+        """A progress bar is redrawn many times a second, and never ends its line."""
+        label, now = bar.partition(":")[0], time.monotonic()
+        if bar and now - self._bars.setdefault(label, now) >= PROGRESS_SECONDS:
+            self._bars[label] = now
+            logging.getLogger(__name__).info("%s", bar)
 
 
 def log_for_command() -> None:
@@ -123,11 +140,12 @@ def log_for_command() -> None:
 
 def log_for_server(as_json: bool) -> None:
     """Give the log the server's format, for the rest of the process."""
-    handler = StandardError(sys.stderr if as_json else None)
+    takes_stderr = as_json or MODE_VARIABLE in os.environ
+    handler = StandardError(sys.stderr if takes_stderr else None)
     handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     handler.addFilter(_OncePerRequest())
     for name in ("mtplx", "uvicorn", "asyncio"):
         logging.getLogger(name).handlers = [handler]
-    if as_json and isinstance(sys.stderr, io.TextIOWrapper):
+    if takes_stderr and isinstance(sys.stderr, io.TextIOWrapper):
         sys.stderr.reconfigure(encoding="utf-8")
         sys.stderr = _LinesToLog()

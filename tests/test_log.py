@@ -5,6 +5,7 @@ import logging
 
 import pytest
 
+from mtplx import log
 from mtplx.bench.logs import compare
 from mtplx.log import STATISTICS, JsonFormatter, TextFormatter
 from tests.support import tiny
@@ -37,3 +38,14 @@ def test_no_text_forges_a_line_or_statistics(formatter, text, tmp_path, caplog):
     (tmp_path / "log").write_text(f"{written}\n{statistics}\n", encoding="utf-8")
     assert [(row["requests"], row["tokens"]) for row in compare([tmp_path / "log"])] == [(1, 7)]
     assert not caplog.text
+
+
+def test_a_progress_bar_becomes_a_line_every_few_seconds(monkeypatch, caplog):
+    caplog.set_level("INFO", "mtplx")
+    stream = log._LinesToLog()
+    for second in range(12):
+        monkeypatch.setattr(log.time, "monotonic", lambda second=second: second)
+        for text in ("\n", f"\rweights: {second}%  ", "\x1b[A"):
+            stream.write(text)
+    stream.write("Error: cut off\n")
+    assert caplog.messages == ["weights: 5%", "weights: 10%", "Error: cut off"]

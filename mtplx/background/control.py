@@ -44,6 +44,7 @@ def start_server(spec: ServerSpec, report: Report = log.info) -> RunningServer:
     spec = replace(spec, port=_free_port(spec))
     with _only_start_on(spec.port), contextlib.closing(LogReader(spec.port)) as reader:
         check_port(running_servers(include_starting=True), spec.port)
+        report(f"Starting a server on port {spec.port}, and waiting for its model to load.")
         with login.installed(spec) if spec.at_login else _detached(spec):
             return _wait_until_ready(spec.port, reader, report)
 
@@ -143,6 +144,7 @@ def stop_server(server: RunningServer, force: bool = False) -> None:
     """
     if not force:
         _send(server, signal.SIGTERM)
+        _send(server, signal.SIGCONT)  # in case Ctrl-Z has suspended it
         if _has_ended_within(server, NOTICE_SECONDS):
             return
         log.info("Waiting up to %d seconds for its replies to finish.", DRAIN_SECONDS)

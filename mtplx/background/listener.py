@@ -30,6 +30,8 @@ def listen(listener: socket.socket) -> None:
 def _explaining_failure(host: str, port: int) -> Iterator[None]:
     try:
         yield
+    except UnicodeError:
+        raise OptionError(f"{host!r} is not a valid host name. Change --host.") from None
     except OSError as error:
         is_taken = error.errno == errno.EADDRINUSE
         remedy = "End the program that has it, or change" if is_taken else "Change --host or"

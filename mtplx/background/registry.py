@@ -18,12 +18,12 @@ from typing import Literal
 
 from mtplx.background.storage import private_folder, private_opener, read_state, state_json
 from mtplx.files import locked
+from mtplx.log import MODE_VARIABLE
 from mtplx.paths import state_folder
 from mtplx.types import ConfigError, OptionError
 
 log = logging.getLogger(__name__)
 
-MODE_VARIABLE = "MTPLX_SERVER_MODE"  # how the supervisor tells a server its mode
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the addresses that mean every interface
 
 

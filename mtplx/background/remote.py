@@ -15,6 +15,7 @@ from mtplx.background.registry import RunningServer
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.machine import Machine
 from mtplx.models.files.packs import Pack, default_pack, find_pack
+from mtplx.models.sections import section_for
 from mtplx.paths import config_file
 from mtplx.settings import sources
 from mtplx.settings.config_file import Config, read_config
@@ -136,5 +137,10 @@ def _choose_model(
     given: ModelSettings, config: Config, machine: Machine
 ) -> tuple[Pack, ModelSettings]:
     """What `LoadConfig` would choose. That class cannot be used, since it imports MLX."""
-    settings = merge(ModelSettings, config.settings, sources.from_variables(ModelSettings), given)
-    return find_pack(settings.model) if settings.model else default_pack(machine), settings
+    variables = sources.from_variables(ModelSettings)
+    common = merge(ModelSettings, config.settings, variables, given)
+    machine = machine.with_budget(common.memory_budget)
+    pack = find_pack(common.model) if common.model else default_pack(machine)
+    section = section_for(pack, config, machine)
+    settings = merge(ModelSettings, config.settings, section, variables, given)
+    return pack, settings.model_copy(update={"head": given.head or section.head or common.head})

@@ -12,11 +12,11 @@ import re
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 
 from mtplx.background import logs
-from mtplx.background.registry import MODE_VARIABLE
 from mtplx.background.spec import PYTHON_MODULE, ServerSpec, server_variables
-from mtplx.log import JsonFormatter, TextFormatter, timestamp
+from mtplx.log import MODE_VARIABLE, JsonFormatter, TextFormatter, timestamp
 
 MAX_LINE_LENGTH = 2**16  # characters; a longer line is split
 BEGINNING = "Starting the server at"
@@ -27,9 +27,7 @@ OUTPUT_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONIOENCODING": "utf-8",
     "PYTHONFAULTHANDLER": "1",  # a crash in native code prints each thread's stack
-    # The Hub's client then reports a download's progress although it has no terminal.
-    "TQDM_POSITION": "-1",
-    "TQDM_MININTERVAL": "5",
+    "TQDM_POSITION": "-1",  # the Hub's client then draws progress bars without a terminal
 }
 
 
@@ -39,25 +37,37 @@ def supervise(spec: ServerSpec) -> int:
         del os.environ[name]
     os.environ.update(spec.variables)
     _note(spec, f"{BEGINNING} {timestamp(time.time())}.")
+    early_signals: list[int] = []  # ending now would leave the new server behind
+    _on_stop_signal(lambda number, _: early_signals.append(number))
     try:
         server = _spawn(spec)
     except OSError as error:
         _note(spec, f"Error: {error.filename}: {error.strerror}. Run `mtplx start` again.")
         _note(spec, "The server could not be run.")
         return 1
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: server.terminate())
-    assert server.stdout
-    output = io.TextIOWrapper(server.stdout, "utf-8", "replace")  # a carriage return ends a line
-    while line := output.readline(MAX_LINE_LENGTH):
-        if line.strip():
-            _write(spec, line.rstrip("\n"))
+    _on_stop_signal(lambda *_: server.terminate())
+    if early_signals:
+        server.terminate()
+    _copy_output(server, spec)
     status = server.wait()
     how = f"exited with status {status}"
     if status < 0:
         how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
     _note(spec, f"The server {how} at {timestamp(time.time())}.")
     return 0 if status in (0, -signal.SIGTERM) else 1
+
+
+def _on_stop_signal(handler: Callable[[int, object], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _copy_output(server: subprocess.Popen[bytes], spec: ServerSpec) -> None:
+    assert server.stdout
+    output = io.TextIOWrapper(server.stdout, "utf-8", "replace")
+    while line := output.readline(MAX_LINE_LENGTH):
+        if line.strip():
+            _write(spec, line.rstrip("\n"))
 
 
 def _spawn(spec: ServerSpec) -> subprocess.Popen[bytes]:

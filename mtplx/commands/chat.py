@@ -51,4 +51,4 @@ def chat(system: str | None, local: bool, **given: Any) -> None:
             except ContextError as error:
                 click.echo(f"{error} /clear starts again.", err=True)
             except ServerError as error:
-                click.echo(f"\n{error} That turn is forgotten.", err=True)
+                click.echo(f"{error} That turn is forgotten.", err=True)

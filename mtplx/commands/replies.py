@@ -10,7 +10,7 @@ from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.commands.output import printable
 from mtplx.stats import Piece, Result
-from mtplx.types import Message
+from mtplx.types import Message, MtplxError
 
 if TYPE_CHECKING:
     from mtplx.background.remote import RemoteModel
@@ -100,10 +100,17 @@ def print_reply(
     source: ReplySource, prompt: Prompt, raw: bool = False, show: bool = True
 ) -> Result:
     """Stream a reply to standard output, then its statistics to standard error."""
-    with contextlib.closing(source.stream(prompt, raw)) as pieces:
-        for piece in pieces:
-            if show:
-                click.echo(printable(piece.text), nl=bool(piece.result), color=True)
+    has_printed = False
+    try:
+        with contextlib.closing(source.stream(prompt, raw)) as pieces:
+            for piece in pieces:
+                if show:
+                    click.echo(printable(piece.text), nl=bool(piece.result), color=True)
+                    has_printed = True
+    except MtplxError:
+        if has_printed:
+            click.echo()  # the error gets a line of its own
+        raise
     assert piece.result
     click.echo(source.summary(), err=True)
     return piece.result

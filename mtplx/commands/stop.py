@@ -29,42 +29,46 @@ def stop(port: int | None, every: bool, force: bool, disable: bool, as_json: boo
         raise OptionError("Give --port or --all, not both.")
     servers = {server.port: server for server in running_servers(include_starting=True)}
     at_login = login.login_ports()
-    if every:
-        ports = sorted({*servers, *at_login})
-    elif port:
+    if port:
         ports = [port]
-    elif disable and at_login:
-        ports = _only_one(at_login)
-    else:  # a service that is not running may be about to restart
-        ports = _only_one(list(servers)) or at_login
+    elif every:
+        ports = sorted({*servers, *at_login})
+    else:
+        ports = _default_ports(list(servers), at_login, disable)
+    stopped = [each for each in ports if each in servers]
+    services = [each for each in ports if each in at_login]
 
-    stopped, disabled = [], []
-    for each in ports:
-        if each in servers:
-            stop_server(servers[each], force)
-            stopped.append(each)
-        if each in at_login:
-            login.stop_service(each)
-            if disable:
-                login.uninstall(each)
-                disabled.append(each)
+    for each in stopped:
+        stop_server(servers[each], force)
+    for each in services:
+        login.stop_service(each)
+        if disable:
+            login.uninstall(each)
+
     if as_json:
-        print_json({"stopped": stopped, "disabled": disabled})
-        return
-    if not stopped:
-        click.echo(f"No server is running on port {port}." if port else "No server is running.")
-    for each in ports:
-        if each in stopped:
-            click.echo(f"Stopped the server on port {each}.")
-        if each in disabled:
-            click.echo(f"The server on port {each} no longer starts at login.")
-        elif each in at_login:
-            click.echo(f"It starts at login until you run `mtplx stop --port {each} --disable`.")
+        print_json({"stopped": stopped, "disabled": services if disable else []})
+    else:
+        _report(port, stopped, services, disable)
 
 
-def _only_one(ports: list[int]) -> list[int]:
+def _default_ports(running: list[int], at_login: list[int], disable: bool) -> list[int]:
+    if not (running or disable):
+        return at_login  # a service that is not running may be about to restart
+    ports = at_login if disable and at_login else running
     if len(ports) > 1:
         raise OptionError(
             f"There are servers on ports {', '.join(map(str, ports))}. Add --port or --all."
         )
     return ports
+
+
+def _report(port: int | None, stopped: list[int], services: list[int], disable: bool) -> None:
+    if not stopped:
+        click.echo(f"No server is running on port {port}." if port else "No server is running.")
+    for each in stopped:
+        click.echo(f"Stopped the server on port {each}.")
+    for each in services:
+        if disable:
+            click.echo(f"The server on port {each} no longer starts at login.")
+        else:
+            click.echo(f"The server on port {each} still starts at login. --disable undoes that.")

@@ -60,6 +60,10 @@ def test_a_port_that_another_program_has(cli):
     assert "Address already in use. End the program that has it, or change --port." in message
 
 
+def test_a_host_name_that_cannot_be_encoded(cli):
+    assert "not a valid host name" in cli("start", "--host", "a..b", "--port", 0, code=1).stderr
+
+
 def test_a_failed_start_gives_its_cause(cli, stand_in, port):
     assert cli("start", "--port", port, "--model", "exit", code=1).stderr.endswith(
         "\nError: No such model.\n"
@@ -112,6 +116,8 @@ def test_of_two_starts_at_once_one_is_refused(stand_in, port):
 
 def test_an_interrupted_start_leaves_nothing_running(stand_in, cli, port):
     def interrupt(line):
+        if line.startswith("Starting"):
+            return
         assert json.loads(cli("ps", "--json").stdout)["servers"][0]["state"] == "starting"
         raise KeyboardInterrupt
 

@@ -109,7 +109,7 @@ def test_a_server_at_login(manager, cli, start, given_to_stand_in, port, tmp_pat
     assert "sk-" not in manager.files()[0].read_text()
     assert (tmp_path / f"state/login/{port}.json").stat().st_mode & 0o777 == 0o600
 
-    assert "It starts at login until" in cli("stop").stdout
+    assert "still starts at login" in cli("stop").stdout
     assert (manager.job, running_servers()) == (None, [])
 
     manager.log_in()

@@ -1,5 +1,6 @@
 """`run` and `chat` give the same through a running server as with a model of their own."""
 
+import copy
 import json
 import os
 import re
@@ -10,13 +11,13 @@ import sys
 import httpx
 import pytest
 
-from mtplx.background import running_servers
+from mtplx.background import remote, running_servers
 from mtplx.background.listener import bind
 from mtplx.background.registry import Registration, RunningServer
 from mtplx.background.remote import find_model
 from mtplx.background.signature import ROUTES
 from mtplx.commands.replies import open_source, print_reply
-from mtplx.settings.config_file import store_profile
+from mtplx.settings.config_file import read_config, store_profile
 from mtplx.settings.profiles import Profile
 from mtplx.settings.schema import ModelSettings
 from tests.support.scripted import say, server_process
@@ -34,7 +35,15 @@ TIMINGS = ("decode_tok_s", "prompt_tok_s", "ttft_s")
 def server(checkpoint, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("replies")
     folder, state = shutil.copytree(checkpoint(), scratch / "model"), str(scratch / "state")
-    options = "--model", folder, "--disk-cache", "off", *SERVER_DEFAULTS
+    options = (
+        "--model",
+        folder,
+        "--model",
+        checkpoint("qwen3_5"),
+        "--disk-cache",
+        "off",
+        *SERVER_DEFAULTS,
+    )
     with server_process(*options, MTPLX_STATE=state, MTPLX_API_KEY=KEY) as process:
         process.folder, process.state = folder, state
         yield process
@@ -75,13 +84,15 @@ def test_the_output_is_that_of_a_local_run(run, server, flags, tmp_path, monkeyp
     local = run("--local", *flags)
     assert "Using the server" not in local.stderr
     for _ in range(2):  # nothing is left over from the first
-        remote = run(*flags)
-        assert remote.stderr.startswith(f"Using the server at {server.url}.")
-        assert without_timings(remote) == without_timings(local)
+        served = run(*flags)
+        assert served.stderr.startswith(f"Using the server at {server.url}.")
+        assert without_timings(served) == without_timings(local)
 
 
-def test_settings_come_from_the_commands_own_file_and_variables(run, config, monkeypatch):
-    config.write_text("max_tokens = 5\nignore_eos = true")
+def test_settings_come_from_the_commands_own_file_and_variables(run, server, config, monkeypatch):
+    config.write_text(
+        f'max_tokens = 9\nignore_eos = true\n[models."{server.folder}"]\nmax_tokens = 5'
+    )
     monkeypatch.setenv("DRAFT", "3")
     done = run("--json")
     reply = json.loads(done.stdout)
@@ -89,12 +100,37 @@ def test_settings_come_from_the_commands_own_file_and_variables(run, config, mon
     assert (len(reply["tokens"]), reply["stats"]["depth"]) == (5, 3)
 
 
+def test_a_further_model_is_loaded_in_the_server(cli, checkpoint):
+    def loaded():
+        (server,) = json.loads(cli("ps", "--json").stdout)["servers"]
+        return [model["loaded"] for model in server["models"]]
+
+    arguments = "run", "Hi", "--model", checkpoint("qwen3_5"), "--seed", 1, "--max-tokens", 6
+    assert loaded() == [True, False]
+    assert cli(*arguments).stdout == cli(*arguments, "--local").stdout
+    assert loaded() == [True, True]
+
+
+@pytest.mark.parametrize("flags", [{}, {"head": "flag", "kv_bits": 4, "top_k": 1}])
+@pytest.mark.parametrize("section", ["", "head = 'section'\nkv_bits = 8\ndepth = 1\ntop_k = 2"])
+@pytest.mark.parametrize("top", ["", "model = 'smollm2-135m'\nhead = 'top'\ntop_k = 3"])
+def test_settings_are_merged_as_a_load_merges_them(config, llama, monkeypatch, top, section, flags):
+    config.write_text(f"{top}\n[models.smollm2-135m]\n{section}")
+    monkeypatch.setenv("DRAFT", "2")
+    load_config = copy.copy(llama.load_config)
+    load_config.config = read_config(config)
+    for model in (None, "smollm2-135m", "smollm2-360m"):
+        given = ModelSettings(model=model, **flags)
+        chosen = remote._choose_model(given, load_config.config, load_config.machine)
+        assert chosen == load_config._choose_model(given, is_default=True)
+
+
 def test_a_chat_is_the_same_and_outlasts_a_prompt_that_is_too_long(cli, server):
     flags = "--model", server.folder, "--seed", 2, "--max-tokens", 8, "--system", "Be brief."
     lines = f"one\n{'long ' * 20_000}\ntwo\n"
-    remote, local = cli("chat", *flags, input=lines), cli("chat", "--local", *flags, input=lines)
-    assert remote.stdout == local.stdout and remote.stderr.count("speculation:") == 2
-    assert "Using the server" in remote.stderr and "Shorten it. /clear starts" in remote.stderr
+    served, local = cli("chat", *flags, input=lines), cli("chat", "--local", *flags, input=lines)
+    assert served.stdout == local.stdout and served.stderr.count("speculation:") == 2
+    assert "Using the server" in served.stderr and "Shorten it. /clear starts" in served.stderr
 
 
 def test_a_failed_reply_is_an_error_for_run_and_a_lost_turn_for_chat(cli, run, server):
