@@ -101,16 +101,21 @@ class CodeEncoder:
         self._ids = {self._plain.token_to_id(added.content): token for token, added in kept.items()}
         self._adds_space = self._plain.encode("x").tokens[0].startswith("▁")
 
-    def encode(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, `encode_batch_fast` releases the GIL.
         (encoding,) = self._plain.encode_batch_fast([text])
         return [self._ids.get(token, token) for token in encoding.ids]
 
+    def encode_start(self, text: str) -> list[int]:
+        """With the space that SentencePiece puts at the start of a text. The tokenizers library
+        may leave it out before an indented line, which would then lose a space."""
+        return self.encode_continuation(f" {text}" if text and self._adds_space else text)
+
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that SentencePiece puts at the start of a text."""
+        """Without that space."""
         if not self._adds_space:
-            return self.encode(text)
-        return self.encode(SENTINEL + text)[len(self.encode(SENTINEL)) :]
+            return self._encode(text)
+        return self._encode(SENTINEL + text)[len(self._encode(SENTINEL)) :]
 
 
 class InfillFormat:
@@ -142,7 +147,7 @@ class InfillFormat:
         """The prompt, with as many of the last context files as leave room for `reply_tokens` in
         the context `window`. The prefix and the suffix are never cut."""
         self._tokenizer.check_size(infill.prefix + infill.suffix, window)
-        prefix = self._prefix + self._code.encode(infill.prefix)
+        prefix = self._prefix + self._code.encode_start(infill.prefix)
         suffix = self._suffix + self._code.encode_continuation(infill.suffix)
         gap = prefix + suffix + self._middle if self._middle else suffix + prefix
         if infill.only_prefills and not (infill.prefix or infill.suffix):

@@ -74,8 +74,10 @@ def test_sentencepiece_gets_its_start_token_and_a_space_only_before_the_prefix(t
     )
     backend.save(str(tmp_path / "tokenizer.json"))
     found = InfillFormat.find(Tokenizer.load(tmp_path, [1]))
-    tokens = found.encode(Infill("a", "z"), 100, 0).tokens
-    assert "".join(pieces[token] for token in tokens) == "<|im_start|>▁<PRE>▁a▁<SUF>z▁<MID>"
+    for prefix, expected in (("a", "▁a"), (" a", "▁▁a"), ("", "")):
+        tokens = found.encode(Infill(prefix, "z"), 100, 0).tokens
+        text = "".join(pieces[token] for token in tokens)
+        assert text == f"<|im_start|>▁<PRE>{expected}▁<SUF>z▁<MID>"
 
 
 def test_context_files_come_first_and_the_oldest_are_dropped_to_fit(tmp_path):
