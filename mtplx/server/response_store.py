@@ -41,7 +41,12 @@ class Turn:
 class _Entry(NamedTuple):
     turn: Turn
     response: bytes  # as JSON
-    item_ids: list[str]  # of its output
+    output: dict[str, bytes]  # each of its output items as JSON, by id
+
+    @property
+    def size(self) -> int:
+        """In bytes, without its turn."""
+        return len(self.response) + sum(map(len, self.output.values()))
 
 
 class ResponseStore:
@@ -60,9 +65,9 @@ class ResponseStore:
     def add(self, response: Json, previous: Turn | None, items: list[Json]) -> None:
         """Store a response, whose request and output added `items` to the `previous` turn."""
         turn = Turn(previous, json.dumps(items).encode())
-        item_ids = [item["id"] for item in response["output"]]
-        entry = _Entry(turn, json.dumps(response).encode(), item_ids)
-        if len(entry.response) + sum(len(each.items) for each in turn.chain()) > self._max_bytes:
+        output = {item["id"]: json.dumps(item).encode() for item in response["output"]}
+        entry = _Entry(turn, json.dumps(response).encode(), output)
+        if entry.size + sum(len(each.items) for each in turn.chain()) > self._max_bytes:
             reason = f"Its conversation is too large for the store, which holds {self._limits}."
             self.decline(response["id"], reason)
             return
@@ -85,14 +90,12 @@ class ResponseStore:
         with self._lock:
             return self._use(response_id).response
 
-    def item(self, item_id: str) -> Json | None:
-        """An output item of a stored response."""
+    def item(self, item_id: str) -> bytes | None:
+        """An output item of a stored response, as JSON."""
         with self._lock:
             if item_id not in self._response_of_item:
                 return None
-            entry = self._use(self._response_of_item[item_id])
-        output: list[Json] = json.loads(entry.response)["output"]
-        return output[entry.item_ids.index(item_id)]
+            return self._use(self._response_of_item[item_id]).output[item_id]
 
     def delete(self, response_id: str) -> None:
         with self._lock:
@@ -111,8 +114,8 @@ class ResponseStore:
 
     def _insert(self, response_id: str, entry: _Entry) -> None:
         self._entries[response_id] = entry
-        self._response_of_item |= dict.fromkeys(entry.item_ids, response_id)
-        self.used_bytes += len(entry.response)
+        self._response_of_item |= dict.fromkeys(entry.output, response_id)
+        self.used_bytes += entry.size
         # Earlier turns are usually held already, but may have been let go during the request.
         for turn in entry.turn.chain():
             turn.holders += 1
@@ -123,9 +126,9 @@ class ResponseStore:
     def _remove(self, response_id: str, reason: str) -> None:
         entry = self._entries.pop(response_id)
         self._note(response_id, reason)
-        for item_id in entry.item_ids:
+        for item_id in entry.output:
             del self._response_of_item[item_id]
-        self.used_bytes -= len(entry.response)
+        self.used_bytes -= entry.size
         for turn in entry.turn.chain():
             turn.holders -= 1
             if turn.holders:

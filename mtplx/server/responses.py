@@ -1,13 +1,14 @@
 """OpenAI's Responses API."""
 
 import itertools
+import json
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import pydantic
 
 from mtplx.chat.conversation import Conversation, Tool, custom_input, custom_tool
-from mtplx.server.guards import RequestRejected
+from mtplx.server.guards import MAX_BODY_BYTES, MAX_OBJECTS, RequestRejected
 from mtplx.server.openai.errors import error_body
 from mtplx.server.openai.tools import Function, choose_tools, format_grammar
 from mtplx.server.protocol import (
@@ -92,8 +93,10 @@ class Responses(ProtocolHandler):
         self.id, self._sequence_numbers = new_id("resp_"), itertools.count()
         self._is_stored = request.store is not False
         self._previous = self._previous_turn(request.previous_response_id)
-        self._input = [self._resolved(item).as_text() for item in request.input]
+        self._input = [item.as_text() for item in self._resolved(request.input)]
         earlier = self._previous.conversation() if self._previous else []
+        if len(earlier) + len(self._input) > MAX_OBJECTS:
+            raise OptionError(f"The conversation is over the limit of {MAX_OBJECTS} items.")
         self._echoed_fields = {
             "store": self._is_stored,
             "previous_response_id": request.previous_response_id or None,
@@ -124,16 +127,24 @@ class Responses(ProtocolHandler):
         except NotStored as reason:
             raise PreviousResponseMissing(response_id, reason) from None
 
-    def _resolved(self, item: Item) -> Item:
-        """The item itself, or the stored one that it refers to."""
-        if not item.is_reference:
-            return item
-        if stored := self.store.item(item.id or ""):
-            return Item.model_validate(stored)
-        raise OptionError(
-            f"Item with id {(item.id or '')[:100]!r} not found, since no stored response has it. "
-            "Send items whole, with store set to false."
-        )
+    def _resolved(self, items: list[Item]) -> Iterable[Item]:
+        """The items, with each reference replaced by the stored item that it names."""
+        referred_bytes = 0
+        for item in items:
+            if not item.is_reference:
+                yield item
+                continue
+            if not (stored := self.store.item(item.id or "")):
+                raise OptionError(
+                    f"Item with id {(item.id or '')[:100]!r} not found, since no stored response "
+                    "has it. Send items whole, with store set to false."
+                )
+            referred_bytes += len(stored)
+            if referred_bytes > MAX_BODY_BYTES:
+                raise OptionError(
+                    f"The items referred to are over the limit of {MAX_BODY_BYTES >> 20} MiB."
+                )
+            yield Item.model_validate(json.loads(stored))
 
     def _tools(self, entries: list[ToolEntry], namespace: str | None) -> Iterable[Tool]:
         """The tools to show the model, with namespaces flattened.

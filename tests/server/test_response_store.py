@@ -23,7 +23,7 @@ def test_the_least_recently_used_response_is_evicted_with_its_items():
     store.turn("a")
     add(store, "c")
     assert [json.loads(store.response(name))["id"] for name in "ac"] == ["a", "c"]
-    assert (store.item("item of a"), store.item("item of b")) == ({"id": "item of a"}, None)
+    assert (store.item("item of a"), store.item("item of b")) == (b'{"id": "item of a"}', None)
     with pytest.raises(NotStored, match=r"evicted, since .* 2 responses"):
         store.turn("b")
 

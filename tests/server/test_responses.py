@@ -6,8 +6,10 @@ import openai
 import pytest
 
 from mtplx.chat.prompt import render
+from mtplx.server.guards import MAX_OBJECTS
 from mtplx.server.responses import Responses
 from mtplx.stats import Piece, Result, Stats
+from mtplx.types import OptionError
 from tests.support.requests import ARGUMENTS, CALL, WEATHER, user
 from tests.support.scripted import say
 
@@ -78,6 +80,15 @@ def test_a_continued_response_has_the_prompt_of_the_whole_conversation(gpt):
         assert usage.input_tokens == third.usage.input_tokens
 
 
+def answered(model, items, text):
+    """The stored response that gives `text` for these input items."""
+    handler = Responses({"input": items}, "m", model.tokenizer)
+    result = Result(text=text, tokens=[], finish_reason="stop", stats=Stats())
+    handler.encode(Piece(text=text, result=result))
+    list(handler.closing(result))
+    return handler.whole(result)
+
+
 @pytest.mark.parametrize(
     "items",
     [
@@ -90,13 +101,23 @@ def test_what_is_stored_renders_as_what_was_sent(llama, items):
     def prompt_of(**body):
         return render(Responses(body, "m", llama.tokenizer).prompt, llama.chat_format).text
 
-    first = Responses({"input": items}, "m", llama.tokenizer)
-    result = Result(text="is.", tokens=[], finish_reason="stop", stats=Stats())
-    first.encode(Piece(text="is.", result=result))
-    list(first.closing(result))
+    first = answered(llama, items, "is.")
     for more in ([user("More")], []):
-        whole = prompt_of(input=[*items, *first.whole(result)["output"], *more])
-        assert prompt_of(input=more or None, previous_response_id=first.id) == whole
+        whole = prompt_of(input=[*items, *first["output"], *more])
+        assert prompt_of(input=more or None, previous_response_id=first["id"]) == whole
+
+
+def test_what_is_stored_cannot_make_a_request_larger_than_a_body_may_be(llama):
+    first = answered(llama, [user("Hi")], "x" * 2**20)
+    for body, message in (
+        ({"input": [{"id": first["output"][0]["id"]}] * 33}, "32 MiB"),
+        (
+            {"input": [{"type": "x"}] * (MAX_OBJECTS - 1), "previous_response_id": first["id"]},
+            "65536 items",
+        ),
+    ):
+        with pytest.raises(OptionError, match=message):
+            Responses(body, "m", llama.tokenizer)
 
 
 def test_a_response_can_be_read_back_until_it_is_deleted(gpt):
