@@ -26,9 +26,10 @@ log = logging.getLogger(__name__)
 @click.option("--port", metavar="PORT", help="Use the server on this port, or start one there.")
 @click.option("--print", "only_prints", is_flag=True, help="Show the command, and run nothing.")
 def launch(name: str, arguments: tuple[str, ...], only_prints: bool, **given: Any) -> None:
-    """Run a coding agent against the server, which is started if need be.
+    """Run a coding agent against the server.
 
-    What follows -- goes to the agent. Its own configuration files are not changed.
+    The server is started if need be. What follows -- goes to the agent, whose own configuration
+    files are not changed.
     """
     client = CLIENTS[name]
     program = name if only_prints else shutil.which(name)

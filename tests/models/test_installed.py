@@ -5,10 +5,17 @@ import shutil
 
 import pytest
 
-import mtplx
+from mtplx.machine import this_machine
 from mtplx.models.files.installed import installed_models
+from mtplx.models.files.packs import find_pack
+from mtplx.models.locate import locate
 from tests.support import tiny
 from tests.support.hub import put_in_cache, put_in_folder
+
+
+def folder_for(name):
+    """Where `--model NAME` leads."""
+    return locate(find_pack(name), this_machine()).checkpoint.folder
 
 
 def with_config(files, **changes):
@@ -28,7 +35,7 @@ def test_a_download_is_listed_with_its_size(hub, cli):
     (model,) = installed_models()
     assert (model.name, model.source, model.is_runnable) == ("me/tiny", "Hub cache", True)
     assert model.size_bytes == sum(map(len, without(hub.files, "own.py").values()))
-    assert model.folder.samefile(mtplx.load("me/tiny").files.checkpoint.folder)
+    assert model.folder.samefile(folder_for("me/tiny"))
 
 
 @pytest.mark.parametrize(
@@ -53,8 +60,15 @@ def test_lm_studios_models_run_by_their_listed_names(hub, tmp_path, models, sett
     assert (model.name, model.source, model.folder) == ("lab/small", "LM Studio", folder)
     assert model.is_runnable
     assert model.size_bytes == sum(map(len, hub.files.values()))
-    assert mtplx.load(model.name).files.checkpoint.folder == folder
+    assert folder_for(model.name) == folder
     assert hub.fetched == []
+
+
+@pytest.mark.parametrize("name", ["My Models/small (4 bit)", "läb/a--b.v1"])
+def test_a_name_that_the_hub_would_refuse_still_runs(hub, tmp_path, name):
+    folder = put_in_folder(tmp_path / "home/.lmstudio/models" / name, hub.files)
+    assert [model.name for model in installed_models() if model.is_runnable] == [name]
+    assert folder_for(name) == folder
 
 
 @pytest.mark.parametrize("settings", ["{", "[]", '{"downloadsFolder": 3}', "DEFAULT"])
@@ -65,6 +79,11 @@ def test_lm_studios_default_folder_is_listed_once_whatever_its_settings(hub, tmp
     default = json.dumps({"downloadsFolder": str(home / "models")})
     (home / "settings.json").write_text(settings.replace("DEFAULT", default))
     assert [model.name for model in installed_models()] == ["lab/small"]
+
+
+def test_unreadable_settings_get_one_warning(cli, hub, tmp_path):
+    put_in_folder(tmp_path / "home/.lmstudio", {"settings.json": b'{"downloadsFolder": "a",}'})
+    assert cli("models").stderr.count("settings.json is not valid JSON") == 1
 
 
 def test_what_cannot_run_is_listed_with_the_reason(hub, tmp_path):

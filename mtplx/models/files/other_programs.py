@@ -1,12 +1,19 @@
 """Where other programs keep their models. mtplx reads these folders and never changes them."""
 
-import contextlib
-from collections.abc import Iterator
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from mtplx.files import read_json, read_text
 from mtplx.types import ConfigError
+
+log = logging.getLogger(__name__)
+
+Contents = TypeVar("Contents")
 
 LM_STUDIO = "LM Studio"
 UPSTREAM = "upstream MTPLX"
@@ -44,12 +51,25 @@ def libraries() -> list[ModelLibrary]:
 def _lm_studio_folders() -> Iterator[Path]:
     """In each of LM Studio's homes, the models folder that the user chose and the default one."""
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
-    with contextlib.suppress(ConfigError):  # most machines have no such file
-        if moved := read_text(Path.home() / ".lmstudio-home-pointer").strip():
-            homes.insert(0, Path(moved).expanduser())
+    pointer = _read(Path.home() / ".lmstudio-home-pointer", read_text) or ""
+    if moved := pointer.strip():
+        homes.insert(0, Path(moved).expanduser())
     for home in homes:
-        with contextlib.suppress(ConfigError):
-            chosen = read_json(home / "settings.json").get("downloadsFolder")
-            if chosen and isinstance(chosen, str):
-                yield Path(chosen).expanduser()
+        chosen = (_read(home / "settings.json", read_json) or {}).get("downloadsFolder")
+        if chosen and isinstance(chosen, str):
+            yield Path(chosen).expanduser()
         yield home / "models"
+
+
+def _read(path: Path, reader: Callable[[Path], Contents]) -> Contents | None:
+    """A fault in another program's file does not stop ours."""
+    try:
+        return reader(path) if os.path.exists(path) else None
+    except ConfigError as error:
+        _warn_once(f"Some of LM Studio's models may not be found: {error}")
+        return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

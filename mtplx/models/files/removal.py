@@ -78,6 +78,6 @@ def _reason_to_keep(name: str, users: list[Pack], remaining: list[InstalledModel
 
 def _nothing_to_delete(model: str, notes: list[str], known: list[str]) -> ModelError:
     if model and Path(model).expanduser().exists():
-        return ModelError(f"{model} is a folder or a file. mtplx deletes only what it downloaded.")
+        return ModelError(f"{model} is a folder or a file. `rm` takes a pack's name or a Hub id.")
     advice = " ".join(notes) or f"`mtplx models` lists what is.{suggestion(model, known)}"
     return ModelError(f"{model} is not in the Hub's cache. {advice}")
