@@ -14,10 +14,9 @@ from mtplx.engine.grammar import translate
 from mtplx.kernels.platform import Platform, select_platform, stock_platform
 from mtplx.machine import GIB, Machine, this_machine
 from mtplx.models import loader
+from mtplx.models.choice import choose_model
 from mtplx.models.files import hub
-from mtplx.models.files.packs import Pack, default_pack, find_pack
 from mtplx.models.locate import ModelFiles, locate
-from mtplx.models.sections import section_for
 from mtplx.paths import config_file
 from mtplx.settings import sources
 from mtplx.settings.config_file import read_config
@@ -59,7 +58,8 @@ class LoadConfig:
                 machines[0], usable_memory=usable, rank=communicator.rank, ranks=communicator.size
             )
             self.cluster = "; ".join([communicator.transport, *map(str, machines)])
-        pack, settings = self._choose_model(given, is_default)
+        self._check_drafter_names(given)
+        pack, settings = choose_model(given, self.config, self.machine, is_default)
         self.settings, self.machine = settings, self.machine.with_budget(settings.memory_budget)
         if not download and not hub.find_local(pack.trunk(self.machine)):
             raise ModelError(f"{pack.name} is not on this machine. `mtplx pull` downloads it.")
@@ -142,25 +142,14 @@ class LoadConfig:
         other.files, other._shared = self.files.with_head(name, self._within_budget()), shared
         return other
 
-    def _choose_model(self, given: ModelSettings, is_default: bool) -> tuple[Pack, ModelSettings]:
-        """`given` goes over the variables, the model's section and the rest of the config file."""
-        in_file, variables = self.config.settings, sources.from_variables(ModelSettings)
+    def _check_drafter_names(self, given: ModelSettings) -> None:
         try:
-            for source in (in_file, *self.config.sections.values()):
-                check_drafters(source, DRAFTERS)
+            for in_file in (self.config.settings, *self.config.sections.values()):
+                check_drafters(in_file, DRAFTERS)
         except OptionError as error:
             raise ConfigError(str(error)) from None
-        check_drafters(variables, DRAFTERS)
+        check_drafters(sources.from_variables(ModelSettings), DRAFTERS)
         check_drafters(given, DRAFTERS)
-        common = merge(ModelSettings, in_file, variables, given)
-        machine = self.machine.with_budget(common.memory_budget)
-        pack = find_pack(common.model) if common.model else default_pack(machine)
-        section = section_for(pack, self.config, machine)
-        # A head that is named outside the section belongs to the default model.
-        has_head = is_default and common.head
-        head = (given.head or section.head or common.head) if has_head else section.head
-        settings = merge(ModelSettings, in_file, section, variables, given)
-        return pack, settings.model_copy(update={"head": head})
 
     @property
     def defaults(self) -> ModelDefaults:
@@ -177,8 +166,11 @@ class LoadConfig:
 
     def options(self, request: GenerationSettings, profile: Profile | None) -> Options:
         """One generation's options: the request's settings over those of the model."""
-        check_drafters(request, DRAFTERS)
-        settings = merge(GenerationSettings, self.settings, request)
+        return self.options_alone(merge(GenerationSettings, self.settings, request), profile)
+
+    def options_alone(self, settings: GenerationSettings, profile: Profile | None) -> Options:
+        """The same, without the generation settings that the model was loaded with."""
+        check_drafters(settings, DRAFTERS)
         options = resolve(settings, self.defaults, profile)
         for grammar in (options.grammar, settings.draft_grammar):
             if grammar:

@@ -213,9 +213,9 @@ class Model:
         gc.collect()
         self.platform.device.release_memory()
 
-    def advice(self) -> str | None:
+    def advice(self, options: Options | None = None) -> str | None:
         """What the user should know about the drafts that they will get."""
-        speculation = self.options().speculation
+        speculation = (options or self.options()).speculation
         if not self.files.head_kind:
             drafting = "Drafts come from the context only." if speculation.sources else ""
             return f"{self.files.no_head()} {drafting}".strip()

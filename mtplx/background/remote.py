@@ -14,11 +14,9 @@ from mtplx.background.client import NO_ANSWER, ServerError, ServerGone, request
 from mtplx.background.registry import RunningServer
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.machine import Machine
-from mtplx.models.files.packs import Pack, default_pack, find_pack
-from mtplx.models.sections import section_for
+from mtplx.models.choice import choose_model
 from mtplx.paths import config_file
-from mtplx.settings import sources
-from mtplx.settings.config_file import Config, read_config
+from mtplx.settings.config_file import read_config
 from mtplx.settings.precedence import merge
 from mtplx.settings.schema import GenerationSettings, ModelSettings
 from mtplx.stats import Piece
@@ -111,7 +109,7 @@ def _find_in(
     offer, config = _offer_of(server), read_config(config_file())
     if offer is None:
         return None
-    pack, settings = _choose_model(given, config, Machine(**offer["machine"]))
+    pack, settings = choose_model(given, config, Machine(**offer["machine"]))
     theirs = offer["models"].get(pack.name)
     if theirs is None:
         return None
@@ -131,16 +129,3 @@ def _offer_of(server: RunningServer) -> dict[str, Any] | None:
             return dict(json.load(response)) if response.status == 200 else None
     except NO_ANSWER as error:
         raise ServerGone(f"The server at {server.url} does not answer.") from error
-
-
-def _choose_model(
-    given: ModelSettings, config: Config, machine: Machine
-) -> tuple[Pack, ModelSettings]:
-    """What `LoadConfig` would choose. That class cannot be used, since it imports MLX."""
-    variables = sources.from_variables(ModelSettings)
-    common = merge(ModelSettings, config.settings, variables, given)
-    machine = machine.with_budget(common.memory_budget)
-    pack = find_pack(common.model) if common.model else default_pack(machine)
-    section = section_for(pack, config, machine)
-    settings = merge(ModelSettings, config.settings, section, variables, given)
-    return pack, settings.model_copy(update={"head": given.head or section.head or common.head})

@@ -13,9 +13,9 @@ from mtplx.background.client import NO_ANSWER, models_of, request
 from mtplx.background.registry import LOOPBACK_OF
 from mtplx.launch.client import Connection
 from mtplx.machine import this_machine
+from mtplx.models.choice import section_for
 from mtplx.models.files.checkpoint import Checkpoint
 from mtplx.models.files.packs import default_pack, find_pack
-from mtplx.models.sections import section_for
 from mtplx.paths import config_file
 from mtplx.settings.config_file import read_config
 from mtplx.types import ModelError, MtplxError, OptionError

@@ -5,7 +5,6 @@ line of JSON for each `Piece`.
 """
 
 import contextlib
-import copy
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -15,7 +14,6 @@ import pydantic
 from fastapi import FastAPI, Response
 
 from mtplx.background.signature import ROUTES, load_signature
-from mtplx.engine.drafting.registry import DRAFTERS
 from mtplx.engine.grammar.validation import compile_budget
 from mtplx.load_config import LoadConfig
 from mtplx.machine import this_machine
@@ -26,8 +24,7 @@ from mtplx.server.endpoint import Call, endpoint, generate, json_response
 from mtplx.server.prepare import Choice
 from mtplx.server.protocol import Block, Entries, Failure, Json, ProtocolHandler, validated
 from mtplx.server.service import Service
-from mtplx.settings.resolve import check_drafters
-from mtplx.settings.schema import SETTINGS, ModelSettings
+from mtplx.settings.schema import SETTINGS
 from mtplx.settings.sources import flag, from_request
 from mtplx.stats import Piece, Result
 from mtplx.types import Grammar, ModelError, MtplxError, Options
@@ -47,7 +44,7 @@ class GrammarBody(pydantic.BaseModel):
 
 class Pieces(ProtocolHandler):
     media_type = "application/x-ndjson"
-    source: Model  # with the command's settings in place of the server's
+    source: Model
     options: Options
 
     def read(self, body: Json) -> None:
@@ -56,16 +53,12 @@ class Pieces(ProtocolHandler):
         for name in given.keys() & GRAMMAR_SETTINGS:
             given[name] = validated(GrammarBody, {"grammar": given[name]}).grammar
         self.settings = from_request(given, flag)
-        check_drafters(self.settings, DRAFTERS)
         self.prompt = []  # `Model.encode` takes the body's own
 
     def use(self, model: Model) -> None:
-        """Resolve the command's settings. The copies share the model's weights and tokenizer."""
-        self.source = copy.copy(model)
-        self.source.load_config = copy.copy(model.load_config)
-        self.source.load_config.settings = ModelSettings().model_copy(update=self.settings.given())
+        self.source = model
         with compile_budget():
-            self.options = self.source.options()
+            self.options = model.load_config.options_alone(self.settings, model.profile)
 
     def encode(self, piece: Piece) -> str:
         event: Json = {"piece": asdict(piece)}
@@ -137,7 +130,7 @@ def add_terminal_routes(app: FastAPI, service: Service) -> None:
         if _state_of_files(model.load_config) != files_at_start[model.name]:
             raise ModelError(f"The files of {model.name} have changed since the server started.")
         handler.use(model)
-        return handler.source.advice()
+        return model.advice(handler.options)
 
     @app.get(f"{ROUTES}/models")
     async def list_signatures() -> Any:

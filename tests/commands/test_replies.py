@@ -1,6 +1,5 @@
 """`run` and `chat` give the same through a running server as with a model of their own."""
 
-import copy
 import json
 import os
 import re
@@ -11,13 +10,13 @@ import sys
 import httpx
 import pytest
 
-from mtplx.background import remote, running_servers
+from mtplx.background import running_servers
 from mtplx.background.listener import bind
 from mtplx.background.registry import Registration, RunningServer
 from mtplx.background.remote import find_model
 from mtplx.background.signature import ROUTES
 from mtplx.commands.replies import open_source, print_reply
-from mtplx.settings.config_file import read_config, store_profile
+from mtplx.settings.config_file import store_profile
 from mtplx.settings.profiles import Profile
 from mtplx.settings.schema import ModelSettings
 from tests.support.scripted import say, server_process
@@ -109,20 +108,6 @@ def test_a_further_model_is_loaded_in_the_server(cli, checkpoint):
     assert loaded() == [True, False]
     assert cli(*arguments).stdout == cli(*arguments, "--local").stdout
     assert loaded() == [True, True]
-
-
-@pytest.mark.parametrize("flags", [{}, {"head": "flag", "kv_bits": 4, "top_k": 1}])
-@pytest.mark.parametrize("section", ["", "head = 'section'\nkv_bits = 8\ndepth = 1\ntop_k = 2"])
-@pytest.mark.parametrize("top", ["", "model = 'smollm2-135m'\nhead = 'top'\ntop_k = 3"])
-def test_settings_are_merged_as_a_load_merges_them(config, llama, monkeypatch, top, section, flags):
-    config.write_text(f"{top}\n[models.smollm2-135m]\n{section}")
-    monkeypatch.setenv("DRAFT", "2")
-    load_config = copy.copy(llama.load_config)
-    load_config.config = read_config(config)
-    for model in (None, "smollm2-135m", "smollm2-360m"):
-        given = ModelSettings(model=model, **flags)
-        chosen = remote._choose_model(given, load_config.config, load_config.machine)
-        assert chosen == load_config._choose_model(given, is_default=True)
 
 
 def test_a_chat_is_the_same_and_outlasts_a_prompt_that_is_too_long(cli, server):

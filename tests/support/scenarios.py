@@ -16,7 +16,7 @@ class SlotBudget:
         self.slots, self.total = slots, 10**10
 
     @property
-    def caches(self):
+    def available(self):
         return int((self.slots + 0.5) * SEQUENCE_BYTES)
 
     def sequence(self, tokens):

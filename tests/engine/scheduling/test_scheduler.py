@@ -16,7 +16,7 @@ from tests.support.replies import examples
 
 
 class BytePerToken(NamedTuple):
-    caches: int
+    available: int
 
     def sequence(self, tokens):
         return tokens

@@ -7,8 +7,8 @@ import pytest
 
 from mtplx.load_config import LoadConfig
 from mtplx.machine import this_machine
+from mtplx.models.choice import section_for
 from mtplx.models.files.packs import find_pack
-from mtplx.models.sections import section_for
 from mtplx.settings import schema, sources
 from mtplx.settings.config_file import read_config
 from mtplx.types import ConfigError

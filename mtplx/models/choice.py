@@ -1,16 +1,33 @@
-"""Match a model with its own section of the config file."""
+"""Which model the settings choose, and its own section of the config file. MLX is not imported."""
 
 import logging
 
 from mtplx.machine import Machine
-from mtplx.models.files.packs import Pack, find_pack
+from mtplx.models.files.packs import Pack, default_pack, find_pack
 from mtplx.settings.config_file import Config
+from mtplx.settings.precedence import merge
 from mtplx.settings.schema import ModelSettings
+from mtplx.settings.sources import from_variables
 from mtplx.types import ConfigError, ModelError
 
 log = logging.getLogger(__name__)
 
 _warned_of: set[str] = set()  # a server reads the config file once for each of its models
+
+
+def choose_model(
+    given: ModelSettings, config: Config, machine: Machine, is_default: bool = True
+) -> tuple[Pack, ModelSettings]:
+    """`given` goes over the variables, the model's section and the rest of the config file."""
+    variables = from_variables(ModelSettings)
+    common = merge(ModelSettings, config.settings, variables, given)
+    machine = machine.with_budget(common.memory_budget)
+    pack = find_pack(common.model) if common.model else default_pack(machine)
+    section = section_for(pack, config, machine)
+    # A head that is named outside the section belongs to the default model.
+    head = (given.head or section.head or common.head) if is_default else section.head
+    settings = merge(ModelSettings, config.settings, section, variables, given)
+    return pack, settings.model_copy(update={"head": head})
 
 
 def section_for(pack: Pack, config: Config, machine: Machine) -> ModelSettings:
