@@ -13,11 +13,12 @@ from mtplx.background.client import NO_ANSWER, models_of, request
 from mtplx.background.registry import LOOPBACK_OF
 from mtplx.launch.client import Connection
 from mtplx.machine import this_machine
-from mtplx.models.choice import section_for
+from mtplx.models.choice import choose_model
 from mtplx.models.files.checkpoint import Checkpoint
-from mtplx.models.files.packs import default_pack, find_pack
+from mtplx.models.files.packs import find_pack
 from mtplx.paths import config_file
 from mtplx.settings.config_file import read_config
+from mtplx.settings.schema import ModelSettings
 from mtplx.types import ModelError, MtplxError, OptionError
 
 log = logging.getLogger(__name__)
@@ -101,11 +102,9 @@ def planned_connection(host: str, port: int, model: str | None) -> Connection:
     from mtplx.models.files import hub
     from mtplx.models.locate import ModelFiles
 
-    config = read_config(config_file())
-    machine = this_machine().with_budget(config.settings.memory_budget)
-    name = model or config.settings.model
-    pack = find_pack(name) if name else default_pack(machine)
-    window = section_for(pack, config, machine).context_window or config.settings.context_window
+    machine = this_machine()
+    pack, settings = choose_model(ModelSettings(model=model), read_config(config_file()), machine)
+    window = settings.context_window
     if not window:
         if not (folder := hub.find_local(pack.trunk(machine))):
             raise ModelError(

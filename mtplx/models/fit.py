@@ -38,10 +38,7 @@ def target_bytes(pack: Pack, machine: Machine, bits: int | None) -> int:
 
 def pack_fits(pack: Pack, machine: Machine) -> bool:
     """Whether `pull` and `serve` accept the pack."""
-    try:
-        return target_bytes(pack, machine, pack.bits()) <= machine.max_weight_bytes
-    except ModelError:  # its files are damaged
-        return False
+    return target_bytes(pack, machine, pack.bits()) <= machine.max_weight_bytes
 
 
 def why_not_fit(weight_bytes: int, machine: Machine) -> str | None:
