@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import math
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from mtplx.models.locate import ModelFiles
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.server.ollama.handler import tagged, timestamp
 from mtplx.server.protocol import Json
+from mtplx.types import ModelError
+
+log = logging.getLogger(__name__)
 
 # Ollama's name for each of these entries of config.json.
 ARCHITECTURE_KEYS = {
@@ -23,15 +27,21 @@ ARCHITECTURE_KEYS = {
 
 
 def summary(name: str, files: ModelFiles) -> Json:
-    """The model's entry in /api/tags."""
-    stored = [path.stat() for path in files.checkpoint.shards()]
+    """The model's entry in /api/tags. One whose files have gone may still be loaded and answer,
+    so it is listed too, with a size of 0."""
+    try:
+        stored = [path.stat() for path in files.checkpoint.shards()]
+        identity, details = files.identity, _details(files)
+    except ModelError as error:
+        log.warning("Warning: %s is listed without its details. %s", name, error)
+        stored, identity, details = [], "", {}
     return {
         "name": tagged(name),
         "model": tagged(name),
-        "modified_at": timestamp(max(status.st_mtime for status in stored)),
+        "modified_at": timestamp(max((status.st_mtime for status in stored), default=0)),
         "size": sum(status.st_size for status in stored),
-        "digest": hashlib.sha256(f"{name} {files.identity}".encode()).hexdigest(),
-        "details": _details(files),
+        "digest": hashlib.sha256(f"{name} {identity}".encode()).hexdigest(),
+        "details": details,
     }
 
 

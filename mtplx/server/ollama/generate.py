@@ -1,17 +1,16 @@
 """Ollama's /api/generate."""
 
-import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import pydantic
 
 from mtplx.chat.conversation import Conversation
-from mtplx.chat.format import ChatFormat
 from mtplx.chat.infill import Infill
 from mtplx.chat.prompt import render
-from mtplx.models.tokenizer import Tokenizer
+from mtplx.model import Model
 from mtplx.replies import ReplyParser
 from mtplx.server.ollama.handler import OllamaHandler
 from mtplx.server.ollama.options import with_images
@@ -21,11 +20,6 @@ from mtplx.types import Message, OptionError
 
 PROMPT_ONLY_TEMPLATE = re.compile(r"\{\{-?\s*\.Prompt\s*-?\}\}")
 LAST_REPLY = "«reply»"  # stands for the reply that a context ends with
-
-
-@functools.lru_cache(maxsize=8)
-def _chat_format(tokenizer: Tokenizer) -> ChatFormat:
-    return ChatFormat.probe(tokenizer)
 
 
 class GenerateBody(pydantic.BaseModel):
@@ -59,37 +53,33 @@ class Generate(OllamaHandler):
         return body.get("prompt") in (None, "") and not (body.get("suffix") or body.get("images"))
 
     def read_prompt(self, body: Json, effort: str | None) -> None:
-        request = validated(GenerateBody, body)
+        self._request = request = validated(GenerateBody, body)
         request.check()
         text = with_images(request.prompt, request.images)
-        self._returns_context = not (request.is_raw or request.suffix)
         if request.suffix:
             self.prompt = Infill(text, request.suffix)
         elif request.is_raw:
             self.prompt = text
-        elif request.context:
-            self.prompt = self._continued(request.context, request.system, text, effort)
         else:
             system = [{"role": "system", "content": request.system}] if request.system else []
             messages: list[Message] = [*system, {"role": "user", "content": text}]
             self.prompt = Conversation(messages=messages, effort=effort)
 
-    def _continued(
-        self, context: list[int], system: str | None, text: str, effort: str | None
-    ) -> list[int]:
-        """The tokens of earlier turns, then those that end their last reply and add a new turn."""
+    def add_context(self, model: Model) -> None:
+        """Make the prompt the next turn of the request's `context`, if it has one."""
+        context, turn = self._request.context, self.prompt
+        if not (context and isinstance(turn, Conversation)):
+            return
+        system, text = self._request.system, turn.messages[-1]["content"]
         if system and system.strip() not in self.tokenizer.decode(context):
             text = f"{system}\n\n{text}"
+        # What the template writes after an earlier reply ends that reply and adds the new turn.
         turns = [("user", "?"), ("assistant", LAST_REPLY), ("user", text)]
-        conversation = Conversation(
-            messages=[{"role": role, "content": content} for role, content in turns],
-            effort=effort,
-            variables=self.extensions.chat_template_kwargs or {},
-        )
-        rendered = render(conversation, _chat_format(self.tokenizer)).text
-        new_turn = rendered.partition(LAST_REPLY)[2]
+        messages: list[Message] = [{"role": role, "content": content} for role, content in turns]
+        rendered = render(replace(turn, messages=messages), model.chat_format).text
+        added = rendered.partition(LAST_REPLY)[2]
+        self.prompt = context + self.tokenizer.encode(added, False, model.context_window)
         self.parser = ReplyParser((), {})  # separates the thinking from the answer
-        return context + self.tokenizer.encode(new_turn, False, self.context_window)
 
     def content(self, blocks: Sequence[Block]) -> Json:
         fields = {"response": "".join(block.text for block in blocks if block.kind == "text")}
@@ -99,7 +89,7 @@ class Generate(OllamaHandler):
 
     def ending(self, result: Result) -> Json:
         fields = super().ending(result)
-        if self._returns_context:
+        if not (self._request.is_raw or self._request.suffix):
             reply = [token for token in result.tokens if token not in self.tokenizer.end_tokens]
             fields["context"] = [*self.prompt_ids, *reply]
         return fields

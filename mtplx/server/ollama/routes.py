@@ -5,6 +5,7 @@ import functools
 from fastapi import FastAPI, Response
 from starlette.background import BackgroundTask
 
+from mtplx.model import Model
 from mtplx.server.endpoint import Call, endpoint, generate
 from mtplx.server.models import ServedModel
 from mtplx.server.ollama.chat import Chat
@@ -13,7 +14,7 @@ from mtplx.server.ollama.handler import OllamaHandler, json_line
 from mtplx.server.ollama.listing import add_listing_routes
 from mtplx.server.ollama.options import asks_to_unload
 from mtplx.server.prepare import Choice, prepare
-from mtplx.server.protocol import Json
+from mtplx.server.protocol import Json, ProtocolHandler
 from mtplx.server.service import Service
 
 OLLAMA_PROTOCOLS: dict[str, type[OllamaHandler]] = {"/api/chat": Chat, "/api/generate": Generate}
@@ -22,7 +23,7 @@ OLLAMA_PROTOCOLS: dict[str, type[OllamaHandler]] = {"/api/chat": Chat, "/api/gen
 def add_ollama_routes(app: FastAPI, service: Service) -> None:
     for path, protocol in OLLAMA_PROTOCOLS.items():
         shortcut = functools.partial(_load_or_unload, service, protocol)
-        app.post(path)(endpoint(service, protocol, prepare, _generate, shortcut))
+        app.post(path)(endpoint(service, protocol, _prepare, _generate, shortcut))
     add_listing_routes(app, service)
 
 
@@ -39,6 +40,12 @@ async def _load_or_unload(
         await service.load(served)
         reply = protocol.empty_reply(served.name, body, "load")
     return Response(json_line(reply), media_type="application/json")
+
+
+def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
+    if isinstance(handler, Generate):
+        handler.add_context(model)
+    return prepare(model, handler)
 
 
 async def _generate(call: Call, choices: list[list[Choice]]) -> Response:

@@ -4,8 +4,13 @@ import ollama
 import pytest
 
 from mtplx.chat.infill import Infill
+from mtplx.chat.prompt import render
 from mtplx.models.tokenizer import Tokenizer
+from mtplx.server.ollama.chat import Chat
 from mtplx.server.ollama.generate import Generate
+from mtplx.types import ContextError
+from tests.support import templates
+from tests.support.requests import user
 from tests.support.scripted import say
 
 pytestmark = pytest.mark.xdist_group("server")
@@ -42,6 +47,25 @@ def test_a_context_continues_the_conversation(client, tokenizer, system, added):
         + turn("user", added + say("Two."))
         + "<|im_start|>assistant\nTwo."
     )
+
+
+@pytest.mark.parametrize("template", templates.ALL)
+def test_a_context_gets_the_turn_that_a_chat_would(chat_model, template):
+    model = chat_model(template)
+    messages = [user("One?"), {"role": "assistant", "content": "Earlier."}, user("Two?")]
+    chat = Chat({"messages": messages, "think": False}, "m", model.tokenizer)
+    expected = render(chat.prompt, model.chat_format).text
+    context = model.tokenizer.encode("".join(expected.partition("Earlier.")[:2]), False)
+    body = {"prompt": "Two?", "context": context, "think": False}
+    handler = Generate(body, "m", model.tokenizer)
+    handler.add_context(model)
+    assert model.tokenizer.decode(handler.prompt) == expected
+
+
+def test_a_huge_prompt_after_a_context_is_not_tokenized_whole(llama):
+    handler = Generate({"prompt": "word " * 10**6, "context": [65]}, "m", llama.tokenizer)
+    with pytest.raises(ContextError):
+        handler.add_context(llama)
 
 
 @pytest.mark.parametrize("arguments", [{"raw": True}, {"template": "{{ .Prompt }}"}])

@@ -1,6 +1,7 @@
 """Listing, describing, loading and unloading models, and what cannot be done to them."""
 
 import math
+import shutil
 
 import httpx
 import mlx.core as mx
@@ -11,8 +12,50 @@ from mtplx.models.files.checkpoint import Checkpoint
 from mtplx.server.ollama.description import parameter_count
 from mtplx.server.ollama.options import asks_to_unload
 from tests.support import tiny
+from tests.support.requests import user
+from tests.support.scripted import eventually, say, server_process
 
 pytestmark = pytest.mark.xdist_group("server")
+
+
+def test_two_models_are_listed_shown_loaded_and_unloaded(folder, checkpoint, tmp_path):
+    plain = shutil.copytree(checkpoint(), tmp_path / "plain")
+    tiny.save_tokenizer(
+        plain, special=[*tiny.SPECIAL, "<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+    )
+    first, second = f"{folder}:latest", f"{plain}:latest"
+
+    def loaded():
+        return [model.model for model in client.ps().models]
+
+    with (
+        server_process("--model", folder, "--model", plain, "--disk-cache", "off") as server,
+        ollama.Client(server.url, timeout=60) as client,
+    ):
+        listed = client.list().models
+        assert [model.model for model in listed] == [first, second]
+        assert listed[1].size == (plain / "model.safetensors").stat().st_size
+        assert listed[0].digest != listed[1].digest
+        assert client.show(first).capabilities == ["completion", "tools", "thinking"]
+        assert client.show("Plain").capabilities == ["completion", "insert"]
+        assert client.generate(second, keep_alive="0s").done_reason == "unload"
+        assert loaded() == [first]
+
+        assert client.chat(second).done_reason == "load"
+        assert loaded() == [first, second]
+        assert client.chat(first, [], keep_alive=0).done_reason == "unload"
+        assert loaded() == [second]
+
+        middle = client.generate(second, say("x, y<fim_prefix>z"), suffix="):", keep_alive=0)
+        assert (middle.model, middle.response, middle.context) == (second, "x, y", None)
+        eventually(lambda: loaded() == [])
+        assert client.chat("llama3", [user(say("Hi"))]).model == str(folder)
+        assert loaded() == [first]
+
+        shutil.rmtree(plain)
+        assert [model.size for model in client.list().models] == [listed[0].size, 0]
+        with pytest.raises(ollama.ResponseError, match="plain"):
+            client.show(second)
 
 
 def test_show_and_ps_give_the_context_window(client, http):
