@@ -14,7 +14,15 @@ from mtplx.server.protocol import CANCELLED, Failure, Json
 
 log = logging.getLogger(__name__)
 
-POLLED_PATHS = ("/health", "/metrics", "/stats")
+POLLED_PATHS = (
+    "/health",
+    "/metrics",
+    "/stats",
+    "/v1/models",
+    "/api/tags",
+    "/api/ps",
+    "/api/version",
+)
 POLL_LOG_SECONDS = 600
 # The fields that hold a client's text, and how many characters of each are kept.
 MAX_LENGTHS = {"method": 20, "route": 100, "requested_model": 100, "error": 500}
