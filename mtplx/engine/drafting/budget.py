@@ -54,7 +54,7 @@ class DraftBudget(NamedTuple):
                 best = position + 1, gain
         return best
 
-    def best_unread_continuation(
+    def best_length_after_head(
         self, chances: Sequence[float], num_from_head: int
     ) -> tuple[int, float]:
         """`best_length` for the rest of a guess whose start is replaced by the head's tokens,

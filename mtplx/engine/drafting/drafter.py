@@ -35,6 +35,10 @@ class Draft(NamedTuple):
         device.wait([self.tokens], brief=True)
         return device.read(self.tokens)
 
+    def read_confidences(self, device: Device) -> list[float]:
+        """The head's confidences on the host. The caller has waited for them already."""
+        return [confidence for part in self.confidences for confidence in device.read(part)]
+
     def followed_by(self, tokens: list[int], source: str) -> "Draft":
         sources = self.sources + (source,) * len(tokens)
         if self.host_tokens is None:
@@ -124,7 +128,7 @@ class LookupDrafter(Drafter[State]):
         tokens, chances = self._confident_guess(sequence, budget)
         count, gain = budget.best_length(chances)
         # The head could take the first tokens, and leave the rest of this guess to follow them.
-        rest_gain = budget.best_unread_continuation(chances, budget.depth)[1] if budget.depth else 0
+        rest_gain = budget.best_length_after_head(chances, budget.depth)[1] if budget.depth else 0
         if count < budget.n_min or gain <= budget.head_gain + rest_gain:
             return NO_DRAFT
         tokens = tokens[:count]
@@ -141,12 +145,14 @@ class LookupDrafter(Drafter[State]):
         count = len(draft.sources)
         if draft.host_tokens is None:
             tokens, chances = self._confident_guess(sequence, budget)
-            length, gain = budget.best_unread_continuation(chances, count)
+            length, gain = budget.best_length_after_head(chances, count)
             added = tokens[count : count + length]
         else:
             room, state = budget.lookup_depth - count, self.states[sequence]
             tokens, chances = self.guess_after(sequence, state, draft.host_tokens, room)
-            survival = budget.head_survival(count, self._known_confidences(budget, draft))
+            device = self.model.platform.device
+            confidences = draft.read_confidences(device) if budget.estimator else []
+            survival = budget.head_survival(count, confidences)
             length, gain = budget.best_continuation(
                 budget.above_threshold(chances[:room]), count, survival
             )
@@ -154,7 +160,3 @@ class LookupDrafter(Drafter[State]):
         if not added or count + length < budget.n_min:
             return draft
         return draft.followed_by(added, self.source)._replace(gain=gain)
-
-    def _known_confidences(self, budget: DraftBudget, draft: Draft) -> list[float]:
-        parts = draft.confidences if budget.estimator else ()
-        return [value for part in parts for value in self.model.platform.device.read(part)]

@@ -115,23 +115,21 @@ class Engine:
             except Exception as error:
                 outputs.append(StepOutput.of_failure(launched.sequence, error))
         try:
+            _pace_grammars([output.sequence for output in outputs], self.last_round_seconds)
             self._learn_from(in_flight, outputs)
         except Exception:  # this costs some speed at most, and the tokens must still be reported
             log.exception("A round's timing and acceptance could not be recorded")
         return outputs
 
     def _learn_from(self, in_flight: InFlight, outputs: list[StepOutput]) -> None:
-        sequences, seconds = [output.sequence for output in outputs], self.last_round_seconds
-        matchers = [s.matcher for s in sequences if s.matcher and s.is_decoding]
-        share = GRAMMAR_SHARE if len(sequences) > 1 else 1.0  # alone, it holds nobody up
-        for matcher in matchers:
-            matcher.pace(share * seconds / len(matchers))
+        """Report a round's time and acceptance to the draft policy."""
+        sequences = [output.sequence for output in outputs]
         if not any(map(self.drafters.of, sequences)):
             return
         self._observe()
         self._unobserved = _Observation(
             [output.stats for output in outputs if output.added.tokens],
-            None if in_flight.has_prefill else seconds,
+            None if in_flight.has_prefill else self.last_round_seconds,
             _mean_length(sequences),
         )
         if not self.device.is_asynchronous:
@@ -202,7 +200,7 @@ class Engine:
         return StepOutput(sequence, added, self._round_stats(draft, accepted), hidden)
 
     def _round_stats(self, draft: Draft, accepted: int) -> RoundStats:
-        confidences = [value for part in draft.confidences for value in self.device.read(part)]
+        confidences = draft.read_confidences(self.device)
         from_head = [source for source in draft.sources if source in MODEL_DRAFTERS]
         return RoundStats(len(draft.sources), accepted, draft.steps, confidences, len(from_head))
 
@@ -253,6 +251,14 @@ class Engine:
         self._next_plan = {}
         sequence.free_caches()
         self.drafters.release(sequence)
+
+
+def _pace_grammars(sequences: list[Sequence], round_seconds: float) -> None:
+    """Give each grammar its share of a round's time, to spend on masks."""
+    matchers = [s.matcher for s in sequences if s.matcher and s.is_decoding]
+    share = GRAMMAR_SHARE if len(sequences) > 1 else 1.0  # alone, it holds nobody up
+    for matcher in matchers:
+        matcher.pace(share * round_seconds / len(matchers))
 
 
 def _max_drafts(sequence: Sequence) -> int:
