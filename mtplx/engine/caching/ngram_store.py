@@ -1,4 +1,7 @@
-"""N-gram indexes that outlive a request: one for each recent conversation, and a shared one."""
+"""N-gram indexes that outlive a request: one for each recent conversation, and a shared one.
+
+The shared one holds replies. A model often repeats itself, but seldom a prompt that it cannot see.
+"""
 
 from collections.abc import Sequence
 
@@ -21,25 +24,24 @@ class NgramStore:
     def used(self) -> int:
         return self.shared.nbytes + sum(index.nbytes for index in self._conversations)
 
-    def take(self, prompt: Sequence[int]) -> tuple[NgramIndex, int]:
-        """An index of some start of `prompt` for the caller to extend, and how many of the prompt's
-        tokens the store has seen before."""
+    def take(self, prompt: Sequence[int]) -> NgramIndex:
+        """An index of some start of `prompt`, for the caller to extend."""
         tokens = np.array(prompt, np.int32)
         lengths = [_common_length(tokens, index) for index in self._conversations]
-        num_seen = max(lengths, default=0)
+        longest = max(lengths, default=0)
         for index, length in zip(self._conversations, lengths, strict=True):
             # A prompt that parts early, such as a sub-agent's, leaves the conversation its index.
-            if length == num_seen and 2 * length > len(index.tokens):
+            if length == longest and 2 * length > len(index.tokens):
                 self._conversations.remove(index)
                 index.truncate(length)
-                return index, num_seen
-        return NgramIndex(), num_seen
+                return index
+        return NgramIndex()
 
-    def put(self, index: NgramIndex, num_seen: int) -> None:
-        """Keep a conversation's index, and share its tokens after the first `num_seen`."""
+    def put(self, index: NgramIndex, reply_start: int) -> None:
+        """Keep a conversation's index, and share its reply with the words that led to it."""
         self._conversations = [*self._conversations, index][-MAX_CONVERSATIONS:]
-        if num_seen < len(index.tokens):
-            self._share([*index.tokens[max(0, num_seen - MAX_MATCH) :], BOUNDARY])
+        if reply_start < len(index.tokens):
+            self._share([*index.tokens[max(0, reply_start - MAX_MATCH) :], BOUNDARY])
         self.shrink(self._limit)
 
     def shrink(self, max_bytes: int) -> None:

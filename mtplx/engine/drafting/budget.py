@@ -5,6 +5,7 @@ that a token takes at present, exceeds the time of the row. So prices are given 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class DraftBudget(NamedTuple):
     head_gain: float = 0.0  # the tokens that the head usually nets; a lookup must promise more
     estimator: AcceptanceEstimator | None = None  # set if confidences decide the depth
     head_rates: Sequence[float] = ()  # the head's acceptance rates, by position in its draft
+    round_price: float = 1.0  # of a round without drafts
 
     @property
     def reads_confidences(self) -> bool:
@@ -40,33 +42,47 @@ class DraftBudget(NamedTuple):
 
         A costly row can pay when cheap ones follow, so every length is considered.
         """
-        return self.best_continuation(chances, 0, 1.0, step_price)
-
-    def best_continuation(
-        self, chances: Sequence[float], num_before: int, survival: float, step_price: float = 0.0
-    ) -> tuple[int, float]:
-        """`best_length` after `num_before` draft tokens, which all stand with chance `survival`."""
-        gain, best = 0.0, (0, 0.0)
+        survival, gain, best = 1.0, 0.0, (0, 0.0)
         for position, chance in enumerate(chances):
             survival *= chance
-            gain += survival - self.row_prices[num_before + position] - step_price
+            gain += survival - self.row_prices[position] - step_price
             if gain >= best[1]:
                 best = position + 1, gain
         return best
 
-    def best_length_after_head(
-        self, chances: Sequence[float], num_from_head: int
-    ) -> tuple[int, float]:
-        """`best_length` for the rest of a guess whose start is replaced by the head's tokens,
-        which the host has not read. That rest stands only if both of them are right."""
-        survival = math.prod(chances[:num_from_head]) * self.head_survival(num_from_head)
-        return self.best_continuation(chances[num_from_head:], num_from_head, survival)
+    def fastest_length(self, chances: Sequence[float]) -> tuple[int, float]:
+        """`best_length` for a copy: the length that gives this round the most tokens for its time.
 
-    def head_survival(self, count: int, confidences: Sequence[float] = ()) -> float:
-        """The chance that the head's first `count` tokens are all accepted."""
+        What a round leaves of a copy, the next can draft as cheaply. So a copied token is worth
+        the time that tokens take in this copy, not the time that they take on average.
+        """
+        return self.fastest_length_after((), chances)
+
+    def fastest_length_after(
+        self, head_chances: Sequence[float], chances: Sequence[float]
+    ) -> tuple[int, float]:
+        """`fastest_length` for tokens that follow the head's, which are verified in any case."""
+        survivals = list(accumulate([*head_chances, *chances], operator.mul))
+        count = len(head_chances)
+        tokens, price = 1 + sum(survivals[:count]), self.round_price + sum(self.row_prices[:count])
+        best_speed, gain, best = tokens / price, 0.0, (0, 0.0)
+        for position in range(count, len(survivals)):
+            tokens += survivals[position]
+            price += self.row_prices[position]
+            gain += survivals[position] - self.row_prices[position]
+            if tokens / price >= best_speed:
+                best_speed, best = tokens / price, (position + 1 - count, gain)
+        return best
+
+    def gain_of(self, chances: Sequence[float]) -> float:
+        """The tokens that a draft is expected to net."""
+        return sum(accumulate(chances, operator.mul)) - sum(self.row_prices[: len(chances)])
+
+    def head_chances(self, count: int, confidences: Sequence[float] = ()) -> Sequence[float]:
+        """Of the head's first `count` tokens: by their confidences, if those are known."""
         if self.estimator and confidences:
-            return math.prod(map(self.estimator.chance, confidences[:count]))
-        return math.prod(self.head_rates[:count])
+            return [self.estimator.chance(confidence) for confidence in confidences[:count]]
+        return self.head_rates[:count]
 
     def num_to_verify(self, confidences: Sequence[float]) -> int:
         """How many of the head's tokens to verify."""

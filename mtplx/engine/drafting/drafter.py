@@ -1,8 +1,9 @@
 """The drafter protocol, which covers a drafter's whole life cycle for each sequence."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence as Items
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -15,6 +16,7 @@ from mtplx.models.loader import LoadedModel
 from mtplx.models.target import HiddenStates
 
 State = TypeVar("State")
+Guess = tuple[list[int], list[float]]  # tokens, and the chance of each if those before it stand
 
 
 class Draft(NamedTuple):
@@ -23,10 +25,13 @@ class Draft(NamedTuple):
     tokens: mx.array  # on the device, and perhaps not evaluated yet
     sources: tuple[str, ...]  # the drafter of each token
     host_tokens: list[int] | None = None  # the same tokens, where the host knows them
-    gain: float = 0.0  # the tokens that a lookup's draft is expected to net
+    gain: float = 0.0  # the tokens that it is expected to net, if a lookup had a part in it
     confidences: tuple[mx.array, ...] = ()  # of a head's tokens, including those it dropped
     steps: int = 0  # of the head
     distributions: mx.array | None = None  # what the tokens were sampled from, if `probabilistic`
+    # Where the host has read the head's confidences: the token of each, and the head's name.
+    head_tokens: tuple[int, ...] = ()
+    head_source: str = ""
 
     def read(self, device: Device) -> list[int]:
         """The tokens on the host, before the round's own wait. This may have to wait for them."""
@@ -37,7 +42,7 @@ class Draft(NamedTuple):
 
     def read_confidences(self, device: Device) -> list[float]:
         """The head's confidences on the host. The caller has waited for them already."""
-        return [confidence for part in self.confidences for confidence in device.read(part)]
+        return read_parts(device, self.confidences)
 
     def followed_by(self, tokens: list[int], source: str) -> "Draft":
         sources = self.sources + (source,) * len(tokens)
@@ -47,8 +52,20 @@ class Draft(NamedTuple):
         joined = self.host_tokens + tokens
         return self._replace(tokens=mx.array(joined, mx.int32), sources=sources, host_tokens=joined)
 
+    def replaced_by(self, tokens: list[int], source: str) -> "Draft":
+        """These tokens in the place of a head's. Up to the first that differs they count as its."""
+        is_same = [own == new for own, new in zip(self.head_tokens, tokens, strict=False)]
+        kept = [*is_same, False].index(False)
+        sources = (self.head_source,) * kept + (source,) * (len(tokens) - kept)
+        return self._replace(tokens=mx.array(tokens, mx.int32), sources=sources, host_tokens=tokens)
+
 
 NO_DRAFT = Draft(mx.array([], mx.int32), (), [])
+
+
+def read_parts(device: Device, parts: Items[mx.array]) -> list[Any]:
+    """Bring arrays that have been waited for to the host, as one list."""
+    return [value for part in parts for value in device.read(part)]
 
 
 class Drafter(ABC, Generic[State]):
@@ -103,20 +120,21 @@ class Drafter(ABC, Generic[State]):
 class LookupDrafter(Drafter[State]):
     """A drafter that runs no model. It guesses, and the budget says how much is verified."""
 
+    def __init__(self, source: str, model: LoadedModel) -> None:
+        super().__init__(source, model)
+        self._guesses: dict[Sequence, Guess] = {}  # the latest, which may follow a head's draft
+
     @abstractmethod
-    def guess(
-        self, sequence: Sequence, state: State, max_tokens: int
-    ) -> tuple[list[int], list[float]]:
+    def guess(self, sequence: Sequence, state: State, max_tokens: int) -> Guess:
         """Tokens, and each one's chance of being accepted if those before it are. The sequence
         may have grown by any number of tokens since the last call."""
 
     def guess_after(
         self, sequence: Sequence, state: State, drafted: list[int], max_tokens: int
-    ) -> tuple[list[int], list[float]]:
-        """Like `guess`, for the sequence followed by a head's draft. By default, the rest of
-        `guess` if that starts with the draft."""
-        count = len(drafted)
-        tokens, chances = self.guess(sequence, state, count + max_tokens)
+    ) -> Guess:
+        """Like `guess`, for the sequence followed by a head's draft. By default, the rest of this
+        round's guess if that starts with the draft."""
+        count, (tokens, chances) = len(drafted), self._guesses[sequence]
         return (tokens[count:], chances[count:]) if tokens[:count] == drafted else ([], [])
 
     def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
@@ -125,38 +143,51 @@ class LookupDrafter(Drafter[State]):
     def _draft(self, sequence: Sequence, budget: DraftBudget) -> Draft:
         if not budget.lookup_depth:
             return NO_DRAFT
-        tokens, chances = self._confident_guess(sequence, budget)
-        count, gain = budget.best_length(chances)
-        # The head could take the first tokens, and leave the rest of this guess to follow them.
-        rest_gain = budget.best_length_after_head(chances, budget.depth)[1] if budget.depth else 0
-        if count < budget.n_min or gain <= budget.head_gain + rest_gain:
+        tokens, chances = self.guess(sequence, self.states[sequence], budget.lookup_depth)
+        self._guesses[sequence] = tokens, chances
+        confident = budget.above_threshold(chances[: budget.lookup_depth])
+        count, gain = budget.fastest_length(confident)
+        if count < max(1, budget.n_min) or self.leaves_round_to_head(budget, confident, gain):
             return NO_DRAFT
         tokens = tokens[:count]
         return Draft(mx.array(tokens, mx.int32), (self.source,) * count, tokens, gain)
 
-    def _confident_guess(
-        self, sequence: Sequence, budget: DraftBudget
-    ) -> tuple[list[int], Items[float]]:
-        tokens, chances = self.guess(sequence, self.states[sequence], budget.lookup_depth)
-        return tokens, budget.above_threshold(chances[: budget.lookup_depth])
+    def leaves_round_to_head(self, budget: DraftBudget, chances: Items[float], gain: float) -> bool:
+        """Whether a guess with these chances, which would net `gain` tokens, is outdone by the
+        head's draft with the rest of the guess after it."""
+        if not budget.depth:
+            return gain <= budget.head_gain
+        head = budget.head_chances(budget.depth)
+        rest_gain = budget.fastest_length_after(head, _rest_of(chances, len(head)))[1]
+        return gain <= budget.head_gain + rest_gain
 
     def continue_draft(self, sequence: Sequence, budget: DraftBudget, draft: Draft) -> Draft:
         """A head's draft, followed by as many of this drafter's tokens as are worth their rows."""
         count = len(draft.sources)
+        room = budget.lookup_depth - count
         if draft.host_tokens is None:
-            tokens, chances = self._confident_guess(sequence, budget)
-            length, gain = budget.best_length_after_head(chances, count)
-            added = tokens[count : count + length]
+            tokens, chances = self._guesses[sequence]
+            tokens, rest = tokens[count:], _rest_of(budget.above_threshold(chances), count)
         else:
-            room, state = budget.lookup_depth - count, self.states[sequence]
+            state = self.states[sequence]
             tokens, chances = self.guess_after(sequence, state, draft.host_tokens, room)
-            device = self.model.platform.device
-            confidences = draft.read_confidences(device) if budget.estimator else []
-            survival = budget.head_survival(count, confidences)
-            length, gain = budget.best_continuation(
-                budget.above_threshold(chances[:room]), count, survival
-            )
-            added = tokens[:length]
-        if not added or count + length < budget.n_min:
+            rest = budget.above_threshold(chances)
+        confidences = draft.read_confidences(self.model.platform.device) if budget.estimator else ()
+        head = budget.head_chances(count, confidences)
+        length, gain = budget.fastest_length_after(head, rest[:room])
+        if not length or count + length < budget.n_min:
             return draft
-        return draft.followed_by(added, self.source)._replace(gain=gain)
+        continued = draft.followed_by(tokens[:length], self.source)
+        return continued._replace(gain=budget.gain_of(head) + gain)
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        self._guesses.pop(sequence, None)
+
+
+def _rest_of(chances: Items[float], count: int) -> Items[float]:
+    """A guess's chances after `count` of its tokens, whose place a head's unread tokens take. The
+    rest stands only if the guess was right about those too."""
+    if len(chances) <= count:
+        return []
+    return [math.prod(chances[: count + 1]), *chances[count + 1 :]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mtplx.engine.drafting.budget import DraftBudget
-from mtplx.engine.drafting.drafter import Draft, LookupDrafter
+from mtplx.engine.drafting.drafter import Draft, Guess, LookupDrafter
 from mtplx.engine.grammar import Matcher
 from mtplx.engine.sequence import Sequence
 
@@ -39,9 +39,7 @@ class ForcedSpanDrafter(LookupDrafter[DraftGrammarState]):
             matcher = Matcher(grammar, self.model.tokenizer, self.model.vocabulary_size)
         return DraftGrammarState(matcher, len(sequence.request.prompt))
 
-    def guess(
-        self, sequence: Sequence, state: DraftGrammarState, max_tokens: int
-    ) -> tuple[list[int], list[float]]:
+    def guess(self, sequence: Sequence, state: DraftGrammarState, max_tokens: int) -> Guess:
         if constraint := _constraint_of(sequence):
             tokens = constraint.forced()[:max_tokens]
             return tokens, [1.0] * len(tokens)

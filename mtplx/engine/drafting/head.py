@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mtplx.engine.drafting.budget import DraftBudget
-from mtplx.engine.drafting.drafter import NO_DRAFT, Draft, Drafter
+from mtplx.engine.drafting.drafter import NO_DRAFT, Draft, Drafter, read_parts
 from mtplx.engine.drafting.vocabulary import ContextTokens, DraftVocabulary
 from mtplx.engine.sequence import Sequence
 from mtplx.kernels.copies import WINDOW
@@ -48,6 +48,7 @@ class Chain:
     tokens: list[mx.array] = field(default_factory=list)  # in the parts that they were sampled in
     confidences: list[mx.array] = field(default_factory=list)
     known_confidences: list[float] = field(default_factory=list)  # those that the host has read
+    known_tokens: list[int] = field(default_factory=list)  # it reads them in the same wait
     distributions: list[mx.array] = field(default_factory=list)
     hidden: mx.array = field(init=False)  # from the last step
 
@@ -247,22 +248,27 @@ class HeadDrafter(Drafter[HeadState]):
     def _read_confidences(self, chains: list[Chain]) -> None:
         behind = [chain for chain in chains if len(chain.known_confidences) < chain.length]
         if behind:
-            self._device.wait([part for chain in behind for part in chain.confidences], brief=True)
+            arrays = [part for chain in behind for part in chain.confidences + chain.tokens]
+            self._device.wait(arrays, brief=True)
         for chain in behind:
-            parts = map(self._device.read, chain.confidences)
-            chain.known_confidences = [confidence for part in parts for confidence in part]
+            chain.known_confidences = read_parts(self._device, chain.confidences)
+            chain.known_tokens = read_parts(self._device, chain.tokens)
 
     def _draft_of(self, chain: Chain) -> Draft:
-        count, confidences = chain.num_to_verify(), tuple(chain.confidences)
-        steps = 1 if self._head.block_size else chain.length
+        empty = NO_DRAFT._replace(
+            confidences=tuple(chain.confidences),
+            steps=1 if self._head.block_size else chain.length,
+            head_tokens=tuple(chain.known_tokens),
+            head_source=self.source,
+        )
+        count = chain.num_to_verify()
         if not count:
-            return NO_DRAFT._replace(confidences=confidences, steps=steps)
+            return empty
         tokens = concatenate(chain.tokens)
-        return Draft(
-            tokens if count == chain.length else tokens[:count],
-            (self.source,) * count,
-            confidences=confidences,
-            steps=steps,
+        return empty._replace(
+            tokens=tokens if count == chain.length else tokens[:count],
+            sources=(self.source,) * count,
+            host_tokens=chain.known_tokens[:count] or None,
             distributions=concatenate(chain.distributions)[:count] if chain.distributions else None,
         )
 

@@ -1,104 +1,126 @@
 """Drafts by lookup: find the longest suffix that came before, and copy what followed it.
 
-It looks in the sequence's own tokens, and in the other recent conversations of the prefix cache.
+It looks in the sequence's own tokens, and in the recent replies that the prefix cache keeps. The
+two matches vote on each draft token, and so does the head where the host has read its confidences.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence as Items
-from itertools import takewhile
 from typing import NamedTuple
 
 from mtplx.engine.caching.ngram_index import MAX_MATCH, NgramIndex, NgramMatch
 from mtplx.engine.caching.ngram_store import BOUNDARY, NgramStore
 from mtplx.engine.caching.prefix_cache import PrefixCache
-from mtplx.engine.drafting.drafter import LookupDrafter
+from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.drafting.drafter import Draft, Guess, LookupDrafter
+from mtplx.engine.drafting.votes import Vote, Voter, VoteWeights
 from mtplx.engine.sequence import Sequence
 
-# Matches are grouped by length. These are each group's shortest match, and its acceptance rate
-# before the reply has shown its own: in the sequence's own tokens, and in other conversations.
-LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
-OWN_PRIORS = (0.15, 0.3, 0.42, 0.55, 0.68, 0.78, 0.86, 0.92, 0.96)
-SHARED_PRIORS = (0.08, 0.2, 0.32, 0.45, 0.58, 0.68, 0.78, 0.86, 0.92)
-PRIOR_TRIALS = 8
-DECAY = 0.98  # for each trial in the same group
-MIN_SURVIVAL = 0.02  # a guess ends where so little chance is left that it is all right
-
-
-class HitRates:
-    """How often a match of each length has foretold the next token."""
-
-    def __init__(self, priors: Items[float]) -> None:
-        self._priors = priors
-        self._hits, self._trials = [0.0] * len(LENGTHS), [0.0] * len(LENGTHS)
-
-    def observe(self, match_length: int, is_hit: bool) -> None:
-        group = _group_of(match_length)
-        self._hits[group] = DECAY * self._hits[group] + (1 if is_hit else 0)
-        self._trials[group] = DECAY * self._trials[group] + 1
-
-    def chance(self, match_length: int) -> float:
-        group = _group_of(match_length)
-        prior_hits = PRIOR_TRIALS * self._priors[group]
-        return (self._hits[group] + prior_hits) / (self._trials[group] + PRIOR_TRIALS)
+MIN_SURVIVAL = 0.05  # a guess ends where so little chance is left that it is all right
 
 
 class Cursor(NamedTuple):
     """Where some text's end matches in one index."""
 
+    voter: Voter
     source: NgramIndex
     match: NgramMatch
-    rates: HitRates
 
-    def after(self, context: Items[int]) -> "Cursor":
-        """`context` is that text's end, with one more token."""
-        return Cursor(self.source, self.source.follow(self.match, context), self.rates)
-
-    def guess(self, max_tokens: int, loop: Items[int] = ()) -> tuple[list[int], list[float]]:
-        """`loop` is for a sequence's own index: the tokens that follow the end of its text."""
-        length, end = self.match
+    def next_token(self, drafted: Items[int]) -> int:
+        """What followed the match, or BOUNDARY if nothing did. A match that reaches the end of the
+        sequence is a loop, which goes on through the tokens that have been `drafted`."""
+        (length, end), tokens = self.match, self.source.tokens
         if not length:
-            return [], []
-        # A copy that reaches the end of the sequence is a loop, so it goes round again.
-        copied = [*self.source.tokens[end : end + max_tokens], *loop] * max_tokens
-        tokens = list(takewhile(lambda token: token != BOUNDARY, copied[:max_tokens]))
-        chances: list[float] = []
-        survival = 1.0
-        while len(chances) < len(tokens) and survival > MIN_SURVIVAL:
-            chances.append(self.rates.chance(length + len(chances)))
-            survival *= chances[-1]
-        return tokens[: len(chances)], chances
+            return BOUNDARY
+        return tokens[end] if end < len(tokens) else drafted[end - len(tokens)]
+
+    def advanced(self) -> "Cursor":
+        length, end = self.match
+        return Cursor(self.voter, self.source, NgramMatch(length + 1, end + 1))
+
+    def searched(self, context: Items[int]) -> "Cursor":
+        return Cursor(self.voter, self.source, self.source.find(context))
+
+
+class Lookahead:
+    """The matches for a sequence followed by draft tokens."""
+
+    def __init__(self, cursors: list[Cursor], tokens: list[int]) -> None:
+        self.cursors = cursors
+        self.drafted: list[int] = []
+        self._context = tokens[-MAX_MATCH:]
+
+    def votes(self) -> list[Vote]:
+        return _votes_of(self.cursors, self.drafted)
+
+    def append(self, token: int, search: bool) -> None:
+        """A match that `token` breaks is dropped, or with `search` another is looked for."""
+        self._context.append(token)
+        cursors = []
+        for cursor in self.cursors:
+            if cursor.next_token(self.drafted) == token:
+                cursors.append(cursor.advanced())
+            elif search:
+                cursors.append(cursor.searched(self._context))
+        self.cursors = cursors
+        self.drafted.append(token)
 
 
 class NgramState:
     def __init__(self) -> None:
         self.index = NgramIndex()  # of the sequence's own tokens
         self.store: NgramStore | None = None
-        self.num_seen = 0  # of its tokens, that the store had before
-        self.cursors: list[Cursor] = []  # in its own index, and then in the shared one
-        self._rates = HitRates(OWN_PRIORS), HitRates(SHARED_PRIORS)
+        self.reply_start = 0  # the tokens from here on are shared when the sequence is released
+        self._cursors: list[Cursor] = []  # in its own index, and then in the shared one
+        self._weights = VoteWeights()
+        self._head_votes: list[Vote] = []  # on the tokens that have not been read yet
 
-    def read(self, tokens: list[int]) -> None:
-        """Catch up with the sequence."""
-        if not self.cursors:
+    def look_ahead(self, tokens: list[int]) -> Lookahead:
+        """Catch up with the sequence, and start a draft at its end."""
+        if not self._cursors:
             self.index.extend(tokens[len(self.index.tokens) :])
             self._search(tokens)
         for position in range(len(self.index.tokens), len(tokens)):
-            # Every token of the reply tests a guess, whether or not that was sent as a draft.
-            source, (length, end), rates = _longest(self.cursors)
-            if length:
-                rates.observe(length, source.tokens[end] == tokens[position])
-            context = tokens[max(0, position + 1 - MAX_MATCH) : position + 1]
-            self.index.extend(context[-1:])
-            self.cursors = [cursor.after(context) for cursor in self.cursors]
-        if self.store and self.cursors[-1].source is not self.store.shared:
+            self._read(tokens[max(0, position + 1 - MAX_MATCH) : position + 1])
+        if self.store and self._cursors[-1].source is not self.store.shared:
             self._search(tokens)
+        return Lookahead(self._cursors, tokens)
+
+    def guess(self, ahead: Lookahead, max_tokens: int, head_votes: Items[Vote] = ()) -> Guess:
+        """Choose the likeliest token at each position in turn. The head votes on a position only if
+        its tokens were chosen at all earlier ones."""
+        self._head_votes = list(head_votes)
+        tokens: list[int] = []
+        chances: list[float] = []
+        survival = 1.0
+        while len(tokens) < max_tokens and survival > MIN_SURVIVAL:
+            candidates = self._weights.chances([*ahead.votes(), *head_votes[:1]])
+            if not candidates:
+                break
+            token = max(candidates, key=candidates.__getitem__)
+            tokens.append(token)
+            chances.append(candidates[token])
+            survival *= candidates[token]
+            is_from_head = bool(head_votes) and head_votes[0].token == token
+            ahead.append(token, search=is_from_head)
+            head_votes = head_votes[1:] if is_from_head else ()
+        return tokens, chances
+
+    def _read(self, context: list[int]) -> None:
+        """Take in the last token of `context`. It tests a guess, whether or not that was sent."""
+        token, head_votes = context[-1], self._head_votes
+        self._weights.observe([*_votes_of(self._cursors, ()), *head_votes[:1]], token)
+        self._head_votes = head_votes[1:] if head_votes and head_votes[0].token == token else []
+        self.index.extend([token])
+        self._cursors = [
+            Cursor(voter, source, source.follow(match, context))
+            for voter, source, match in self._cursors
+        ]
 
     def _search(self, tokens: list[int]) -> None:
-        sources = [self.index, self.store.shared] if self.store else [self.index]
-        self.cursors = [
-            Cursor(source, source.find(tokens), rates)
-            for source, rates in zip(sources, self._rates, strict=False)
-        ]
+        sources = {Voter.OWN_TEXT: self.index}
+        if self.store:
+            sources[Voter.OTHER_REPLIES] = self.store.shared
+        self._cursors = [Cursor(voter, each, each.find(tokens)) for voter, each in sources.items()]
 
 
 class NgramDrafter(LookupDrafter[NgramState]):
@@ -107,35 +129,55 @@ class NgramDrafter(LookupDrafter[NgramState]):
 
     def load_from(self, sequence: Sequence, prefix_cache: PrefixCache) -> None:
         state = self.states[sequence]
-        state.store = prefix_cache.ngrams
-        state.index, state.num_seen = state.store.take(sequence.tokens)
+        state.store, state.reply_start = prefix_cache.ngrams, len(sequence.tokens)
+        state.index = state.store.take(sequence.tokens)
 
     def save_to(self, sequence: Sequence, prefix_cache: PrefixCache) -> None:
         state = self.states[sequence]
         state.index.extend(sequence.tokens[len(state.index.tokens) :])
-        prefix_cache.ngrams.put(state.index, state.num_seen)
+        prefix_cache.ngrams.put(state.index, state.reply_start)
 
-    def guess(
-        self, sequence: Sequence, state: NgramState, max_tokens: int
-    ) -> tuple[list[int], list[float]]:
-        state.read(sequence.tokens)
-        return _longest(state.cursors).guess(max_tokens)
+    def guess(self, sequence: Sequence, state: NgramState, max_tokens: int) -> Guess:
+        return state.guess(state.look_ahead(sequence.tokens), max_tokens)
 
     def guess_after(
         self, sequence: Sequence, state: NgramState, drafted: list[int], max_tokens: int
-    ) -> tuple[list[int], list[float]]:
-        state.read(sequence.tokens)
-        cursors, context = state.cursors, sequence.tokens[-MAX_MATCH:]
+    ) -> Guess:
+        ahead = state.look_ahead(sequence.tokens)
         for token in drafted:
-            context.append(token)
-            cursors = [cursor.after(context) for cursor in cursors]
-        return _longest(cursors).guess(max_tokens, loop=drafted)
+            ahead.append(token, search=True)
+        return state.guess(ahead, max_tokens)
+
+    def leaves_round_to_head(self, budget: DraftBudget, chances: Items[float], gain: float) -> bool:
+        """Where the head only adds its vote to this guess, it is asked if it is more often right
+        about the first token, by more than the price of its step."""
+        has_vote = budget.estimator and budget.depth
+        if has_vote and budget.head_rates[0] - chances[0] > budget.step_price:
+            return True
+        return super().leaves_round_to_head(budget, chances, gain)
+
+    def continue_draft(self, sequence: Sequence, budget: DraftBudget, draft: Draft) -> Draft:
+        """Where confidences decide the depth, the matches vote on the head's tokens too. They may
+        bring back one that it dropped, or put their own in the place of one."""
+        if not (budget.estimator and draft.head_tokens):
+            return super().continue_draft(sequence, budget, draft)
+        confidences = budget.above_threshold(draft.read_confidences(self.model.platform.device))
+        head_votes = [
+            Vote.of_head(token, budget.estimator.chance(confidence))
+            for token, confidence in zip(draft.head_tokens, confidences, strict=False)
+        ]
+        state = self.states[sequence]
+        ahead = state.look_ahead(sequence.tokens)
+        tokens, chances = state.guess(ahead, budget.lookup_depth, head_votes)
+        count, gain = budget.fastest_length(budget.above_threshold(chances))
+        if count < budget.n_min:
+            return draft
+        return draft.replaced_by(tokens[:count], self.source)._replace(gain=gain)
 
 
-def _longest(cursors: list[Cursor]) -> Cursor:
-    """Of two matches of the same length, the one in the sequence's own tokens is the better."""
-    return max(cursors, key=lambda cursor: cursor.match.length)
-
-
-def _group_of(match_length: int) -> int:
-    return bisect_right(LENGTHS, match_length) - 1
+def _votes_of(cursors: list[Cursor], drafted: Items[int]) -> list[Vote]:
+    return [
+        Vote.of_match(token, cursor.voter, cursor.match.length)
+        for cursor in cursors
+        if (token := cursor.next_token(drafted)) != BOUNDARY
+    ]

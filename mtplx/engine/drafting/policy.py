@@ -91,13 +91,19 @@ class DraftPolicy:
         them. They share the head's steps.
         """
         costs, estimator, rows = self.costs, self.estimator, sequences + prefill_rows
-        token_cost = costs.of(sequences, 0, context) / max(1.0, self._speedup)
+        round_price = max(1.0, self._speedup)
+        token_cost = costs.of(sequences, 0, context) / round_price
         totals = [costs.of(rows + drafts * sequences, 0, context) for drafts in range(length + 1)]
         row_prices = [(more - fewer) / token_cost for fewer, more in pairwise(totals)]
         step_price = (costs.of(rows, 1, context) - totals[0]) / token_cost
         usual = costs.of(rows + estimator.mean_verified * sequences, estimator.mean_steps, context)
         head_gain = max(0.0, estimator.mean_accepted - (usual - totals[0]) / token_cost)
-        return DraftBudget(row_prices=row_prices, step_price=step_price, head_gain=head_gain)
+        return DraftBudget(
+            row_prices=row_prices,
+            step_price=step_price,
+            head_gain=head_gain,
+            round_price=round_price,
+        )
 
     def _budget(self, request: Speculation, prices: DraftBudget) -> DraftBudget:
         """What a sequence may draft while drafting pays."""
@@ -118,6 +124,7 @@ class DraftPolicy:
             prices.head_gain if depth else 0.0,
             estimator,
             self.estimator.rates(request.depth),
+            prices.round_price,
         )
 
     def _best_depth(self, request: Speculation, prices: DraftBudget) -> int:

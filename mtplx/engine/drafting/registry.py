@@ -91,7 +91,8 @@ class DrafterSet:
         if sequence.matcher or not device.is_asynchronous:
             draft = draft._replace(host_tokens=draft.read(device))
         continued = [lookup.continue_draft(sequence, budget, draft) for lookup in lookups]
-        return max(continued, key=lambda each: each.gain)
+        changed = [each for each in continued if each is not draft]
+        return max(changed, key=lambda each: each.gain, default=draft)
 
     def hidden_layers(self, sequences: Items[Sequence]) -> tuple[int, ...] | None:
         """What these sequences' drafters read of a pass; see `ForwardBatch`."""

@@ -25,12 +25,12 @@ def follower(index, context):
     return index.tokens[end] if length else None
 
 
-def converse(store, tokens):
+def converse(store, prompt, reply):
     """Returns how many tokens were indexed already."""
-    index, num_seen = store.take(tokens)
+    index = store.take(prompt)
     indexed = len(index.tokens)
-    index.extend(tokens[indexed:])
-    store.put(index, num_seen)
+    index.extend(prompt[indexed:] + reply)
+    store.put(index, len(prompt))
     return indexed
 
 
@@ -77,23 +77,24 @@ def test_text_that_was_cut_off_is_not_found():
     assert follower(index, other[:150]) == other[150]
 
 
-def test_a_conversation_keeps_its_index_and_shares_each_token_once():
+def test_a_conversation_keeps_its_index_and_shares_its_replies():
     store, first, reply = NgramStore(10**7), text_of(0, 900), text_of(1, 100)
-    assert converse(store, first + reply) == 0
-    assert converse(store, first[:200] + text_of(2, 300)) == 0, "a sub-agent leaves it alone"
-    assert converse(store, first + text_of(3, 100)) == len(first)
+    assert converse(store, first, reply) == 0
+    assert converse(store, first[:200] + text_of(2, 300), []) == 0, "a sub-agent leaves it alone"
+    assert converse(store, first + text_of(3, 100), []) == len(first)
     assert follower(store.shared, reply[:50]) == reply[50], "a dropped reply can still be copied"
-    assert list(store.shared.tokens).count(first[50]) == 1
+    assert follower(store.shared, first) == reply[0]
+    assert follower(store.shared, first[:50]) is None
 
 
 def test_the_store_drops_the_oldest_text_to_stay_within_its_memory():
     store = NgramStore(limit := 600_000)
     for seed in range(3 * MAX_CONVERSATIONS):
-        converse(store, text_of(seed, 700))
+        converse(store, [1], text_of(seed, 700))
         assert store.used <= limit
     oldest, newest = text_of(0, 700), text_of(seed, 700)
     assert follower(store.shared, oldest[:50]) is None
     assert follower(store.shared, newest[:50]) == newest[50]
     store.shrink(0)
-    converse(store, newest)
+    converse(store, [1], newest)
     assert store.used == 0

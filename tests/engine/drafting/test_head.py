@@ -24,6 +24,20 @@ def test_gates_shorten_and_discard_drafts(model):
     assert long_only.drafted >= 3 * long_only.drafting_rounds
 
 
+def test_a_draft_carries_the_tokens_that_a_threshold_dropped(llama):
+    def draft_with(budget):
+        job = llama.new_job(PROMPT, llama.options(depth=3, seed=1, ignore_eos=True))
+        batcher = batcher_for(llama, [job])
+        while not job.sequence.is_decoding:
+            batcher.step()
+            batcher.drain()
+        return batcher.engine.drafters.propose({job.sequence: budget})[job.sequence]
+
+    dropped, whole = draft_with(DraftBudget(depth=3, p_min=1.0)), draft_with(DraftBudget(depth=3))
+    assert (dropped.sources, dropped.head_source) == ((), "draft-mtp")
+    assert list(dropped.head_tokens) == whole.tokens.tolist()[: dropped.steps] != []
+
+
 def test_greedy_drafts_become_coupled_past_the_fence(llama):
     def accepted(how, **fence):
         options = {"temperature": 1, "seed": 1, "max_tokens": 80, "ignore_eos": True, "depth": 2}

@@ -3,11 +3,12 @@
 import random
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 from mtplx.engine.drafting.acceptance import AcceptanceEstimator
 from mtplx.engine.drafting.budget import DraftBudget
-from mtplx.engine.drafting.drafter import NO_DRAFT
+from mtplx.engine.drafting.drafter import NO_DRAFT, Draft
 from mtplx.engine.drafting.ngram import NgramDrafter
 from mtplx.engine.drafting.registry import DrafterSet
 from mtplx.kernels.device import Device
@@ -55,13 +56,21 @@ def test_a_gpu_continues_the_heads_tokens_without_waiting_for_them(stock, monkey
     assert draft.sources == ("scripted",) * 2 + ("ngram",) * 6
 
 
+def test_a_lookup_guesses_once_in_a_round_on_a_gpu(stock, monkeypatch):
+    calls, guess = [], NgramDrafter.guess
+    monkeypatch.setattr(NgramDrafter, "guess", lambda *args: calls.append(args) or guess(*args))
+    draft = draft_for(stock(), [*PASSAGE, 1, *PASSAGE[:6]], PASSAGE[6:8])
+    assert set(draft.sources) == {"scripted", "ngram"}
+    assert len(calls) == 1
+
+
 def test_a_long_match_takes_the_whole_round_from_the_head(llama):
     draft = draft_for(llama, [*PASSAGE, 1, *PASSAGE[:32]], [7, 7], BUDGET._replace(head_gain=1))
     assert (draft.tokens.tolist(), set(draft.sources)) == (PASSAGE[32:], {"ngram"})
 
 
 @pytest.mark.parametrize(
-    "change", [{"head_rates": [0.2, 0.2]}, {"row_prices": [0.6] * 8}, {"p_min": 0.5}]
+    "change", [{"head_rates": [0.2, 0.2]}, {"row_prices": [0.6] * 8}, {"p_min": 0.7}]
 )
 def test_a_continuation_that_is_not_worth_its_rows_is_left_out(llama, change):
     draft = draft_for(llama, [*PASSAGE, 1, 2, PASSAGE[4]], PASSAGE[5:7], BUDGET._replace(**change))
@@ -77,10 +86,50 @@ def test_a_lookup_fills_a_round_in_which_the_head_had_no_confident_token(llama, 
     ]
 
 
-def test_mixed_drafts_leave_the_text_as_it_is(model):
+@pytest.mark.parametrize(
+    ("from_head", "confidence", "sent", "expected", "credited"),
+    [
+        pytest.param([104, 105], 0.15, 0, [104, 105, 106], 2, id="dropped tokens come back"),
+        pytest.param([7, 8], 0.35, 2, [104, 105, 106], 0, id="an unsure head is outvoted"),
+        pytest.param([104, 8], 0.35, 2, [104, 105, 106], 1, id="from where it differs"),
+        pytest.param([7, 8], 0.95, 2, [7, 8], 2, id="a sure head outvotes the match"),
+    ],
+)
+def test_the_head_and_a_match_vote_on_each_token(
+    llama, monkeypatch, from_head, confidence, sent, expected, credited
+):
+    proposed = Draft(
+        mx.array(from_head[:sent], mx.int32),
+        ("scripted",) * sent,
+        confidences=(mx.array([confidence] * 2),),
+        steps=2,
+        head_tokens=tuple(from_head),
+        head_source="scripted",
+    )
+    monkeypatch.setattr(Scripted, "_draft", lambda *_: proposed)
+    budget = BUDGET._replace(lookup_depth=3, estimator=AcceptanceEstimator())
+    draft = draft_for(llama, [*PASSAGE, 1, *PASSAGE[:4]], [], budget)
+    assert draft.tokens.tolist() == draft.host_tokens == expected
+    assert draft.sources == ("scripted",) * credited + ("ngram",) * (len(expected) - credited)
+
+
+def test_a_fixed_depth_keeps_the_heads_tokens_against_a_match(llama):
+    assert draft_for(llama, [*PASSAGE, 1, *PASSAGE[:4]], [7, 8]).tokens.tolist() == [7, 8]
+
+
+def test_a_copy_ends_where_its_rows_cost_more_than_in_another_round():
+    """Rows 5 to 9 pay at the average time of a token, but not at this copy's."""
+    budget = DraftBudget(row_prices=[0.2] * 3 + [0.7] * 5, round_price=2.0)
+    assert budget.best_length([0.97] * 8)[0] == 8
+    assert budget.fastest_length([0.97] * 8)[0] == 3
+    assert budget.fastest_length_after([0.97], [0.97] * 7)[0] == 2
+
+
+@pytest.mark.parametrize("mode", [{"depth": 1}, {"generation_mode": "auto"}])
+def test_mixed_drafts_leave_the_text_as_it_is(model, mode):
     prompt, options = list(b"abc abc ab"), {"max_tokens": 60, "ignore_eos": True, "temperature": 0}
     plain = model.generate(prompt, depth=0, cache_prompt=False, **options)
-    mixed = model.generate(prompt, depth=1, speculative_ngram=True, cache_prompt=False, **options)
+    mixed = model.generate(prompt, speculative_ngram=True, cache_prompt=False, **mode, **options)
     assert_same_reply(mixed, plain)
     assert set(mixed.stats.by_source) == {"draft-mtp", "ngram"}
 
