@@ -1,7 +1,9 @@
 """Run the HTTP server until SIGINT or SIGTERM, or until the engine cannot go on."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import socket
 import threading
@@ -19,6 +21,17 @@ from mtplx.server.service import Service
 log = logging.getLogger(__name__)
 
 FAILURE_GRACE_SECONDS = 3  # for the errors to reach clients, and for /health to be asked
+# The options of glibc's `mallopt`.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def return_freed_memory() -> None:
+    """Left alone, glibc raises these thresholds as large blocks are freed. Each thread that has
+    read a large request then keeps that memory, outside the budget."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**20)
+        mallopt(M_TRIM_THRESHOLD, 4 * 2**20)
 
 
 def http_server(service: Service, access: Access) -> uvicorn.Server:
@@ -50,6 +63,7 @@ def serve(
         signal.signal(number, server.handle_exit)
     timer = threading.Timer(FAILURE_GRACE_SECONDS, _exit_after_failure, [service])
     service.engine_thread.on_failure = timer.start
+    return_freed_memory()
     listen(listener)
     address = f"[{host}]" if ":" in host else host
     speculation = service.model.options().speculation
