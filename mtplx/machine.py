@@ -1,6 +1,7 @@
 """This computer's chip and memory, and whether MLX can run on it."""
 
 import contextlib
+import ctypes
 import os
 import platform
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ MIN_MACOS = 14  # the pinned MLX has no wheels for older versions; the Makefile 
 SHARED_MACHINE = 0.75  # of memory; Metal's working set already leaves the system its share
 WORKING_MEMORY = GIB  # the least that a short conversation needs besides the weights
 PROCESS_BYTES = 100 * 10**6  # the least that Python takes. Only on a CPU does the budget cover it
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # options of glibc's `mallopt`
 
 
 @dataclass(frozen=True)
@@ -82,3 +84,12 @@ def this_machine() -> Machine:
     with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
         usable = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return Machine(chip, memory, usable)
+
+
+def return_freed_memory() -> None:
+    """Left alone, glibc raises these thresholds as large blocks are freed. Each thread that has
+    read a large request then keeps that memory, outside the budget."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 2**20)
+        mallopt(M_TRIM_THRESHOLD, 4 * 2**20)

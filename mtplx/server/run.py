@@ -1,9 +1,7 @@
 """Run the HTTP server until SIGINT or SIGTERM, or until the engine cannot go on."""
 
-import ctypes
 import logging
 import os
-import platform
 import signal
 import socket
 import threading
@@ -14,6 +12,7 @@ import uvicorn
 
 from mtplx.background.listener import listen
 from mtplx.background.spec import DRAIN_SECONDS
+from mtplx.machine import return_freed_memory
 from mtplx.server.app import create_app
 from mtplx.server.guards import Access
 from mtplx.server.service import Service
@@ -21,17 +20,6 @@ from mtplx.server.service import Service
 log = logging.getLogger(__name__)
 
 FAILURE_GRACE_SECONDS = 3  # for the errors to reach clients, and for /health to be asked
-# The options of glibc's `mallopt`.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-
-def return_freed_memory() -> None:
-    """Left alone, glibc raises these thresholds as large blocks are freed. Each thread that has
-    read a large request then keeps that memory, outside the budget."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 2**20)
-        mallopt(M_TRIM_THRESHOLD, 4 * 2**20)
 
 
 def http_server(service: Service, access: Access) -> uvicorn.Server:

@@ -1,4 +1,4 @@
-"""The server's process."""
+"""How the process treats this machine's memory."""
 
 import platform
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 # Freeing the first block raises glibc's thresholds. The last one keeps the heap from shrinking.
 PROGRAM = """
 import sys
-from mtplx.server.run import return_freed_memory
+from mtplx.machine import return_freed_memory
 
 def resident_megabytes():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 // 2**20
