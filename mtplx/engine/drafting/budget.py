@@ -12,6 +12,10 @@ from typing import NamedTuple
 
 from mtplx.engine.drafting.acceptance import AcceptanceEstimator
 
+# How far a copy's own speed sets the price of its rows, against the average speed. At 1, short and
+# long drafts of a sure copy tie. Noise can then end the long ones, and their cost is not relearnt.
+COPY_SPEED_WEIGHT = 0.8
+
 
 class DraftBudget(NamedTuple):
     depth: int = 0  # the most tokens from the head
@@ -50,29 +54,34 @@ class DraftBudget(NamedTuple):
                 best = position + 1, gain
         return best
 
-    def fastest_length(self, chances: Sequence[float]) -> tuple[int, float]:
-        """`best_length` for a copy: the length that gives this round the most tokens for its time.
+    def copy_length(self, chances: Sequence[float]) -> tuple[int, float]:
+        """`best_length` for a copy.
 
         What a round leaves of a copy, the next can draft as cheaply. So a copied token is worth
-        the time that tokens take in this copy, not the time that they take on average.
+        about the time that tokens take in this copy, not the time that they take on average.
         """
-        return self.fastest_length_after((), chances)
+        return self.copy_length_after((), chances)
 
-    def fastest_length_after(
+    def copy_length_after(
         self, head_chances: Sequence[float], chances: Sequence[float]
     ) -> tuple[int, float]:
-        """`fastest_length` for tokens that follow the head's, which are verified in any case."""
-        survivals = list(accumulate([*head_chances, *chances], operator.mul))
+        """`copy_length` for tokens that follow the head's, which are verified in any case."""
         count = len(head_chances)
-        tokens, price = 1 + sum(survivals[:count]), self.round_price + sum(self.row_prices[:count])
-        best_speed, gain, best = tokens / price, 0.0, (0, 0.0)
+        survivals = list(accumulate([*head_chances, *chances], operator.mul))
+        markup = self._best_speed(survivals) ** COPY_SPEED_WEIGHT
+        gain, value, best_value, best = 0.0, 0.0, 0.0, (0, 0.0)
         for position in range(count, len(survivals)):
-            tokens += survivals[position]
-            price += self.row_prices[position]
             gain += survivals[position] - self.row_prices[position]
-            if tokens / price >= best_speed:
-                best_speed, best = tokens / price, (position + 1 - count, gain)
+            value += survivals[position] - markup * self.row_prices[position]
+            if value >= best_value:
+                best_value, best = value, (position + 1 - count, gain)
         return best
+
+    def _best_speed(self, survivals: Sequence[float]) -> float:
+        """Of a round that verifies any start of this draft, as a multiple of the average speed."""
+        tokens = accumulate(survivals, initial=1.0)
+        prices = accumulate(self.row_prices, initial=self.round_price)
+        return max(count / price for count, price in zip(tokens, prices, strict=False))
 
     def gain_of(self, chances: Sequence[float]) -> float:
         """The tokens that a draft is expected to net."""

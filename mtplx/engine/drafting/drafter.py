@@ -146,7 +146,7 @@ class LookupDrafter(Drafter[State]):
         tokens, chances = self.guess(sequence, self.states[sequence], budget.lookup_depth)
         self._guesses[sequence] = tokens, chances
         confident = budget.above_threshold(chances[: budget.lookup_depth])
-        count, gain = budget.fastest_length(confident)
+        count, gain = budget.copy_length(confident)
         if count < max(1, budget.n_min) or self.leaves_round_to_head(budget, confident, gain):
             return NO_DRAFT
         tokens = tokens[:count]
@@ -158,7 +158,7 @@ class LookupDrafter(Drafter[State]):
         if not budget.depth:
             return gain <= budget.head_gain
         head = budget.head_chances(budget.depth)
-        rest_gain = budget.fastest_length_after(head, _rest_of(chances, len(head)))[1]
+        rest_gain = budget.copy_length_after(head, _rest_of(chances, len(head)))[1]
         return gain <= budget.head_gain + rest_gain
 
     def continue_draft(self, sequence: Sequence, budget: DraftBudget, draft: Draft) -> Draft:
@@ -174,7 +174,7 @@ class LookupDrafter(Drafter[State]):
             rest = budget.above_threshold(chances)
         confidences = draft.read_confidences(self.model.platform.device) if budget.estimator else ()
         head = budget.head_chances(count, confidences)
-        length, gain = budget.fastest_length_after(head, rest[:room])
+        length, gain = budget.copy_length_after(head, rest[:room])
         if not length or count + length < budget.n_min:
             return draft
         continued = draft.followed_by(tokens[:length], self.source)

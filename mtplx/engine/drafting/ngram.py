@@ -169,7 +169,7 @@ class NgramDrafter(LookupDrafter[NgramState]):
         state = self.states[sequence]
         ahead = state.look_ahead(sequence.tokens)
         tokens, chances = state.guess(ahead, budget.lookup_depth, head_votes)
-        count, gain = budget.fastest_length(budget.above_threshold(chances))
+        count, gain = budget.copy_length(budget.above_threshold(chances))
         if count < budget.n_min:
             return draft
         return draft.replaced_by(tokens[:count], self.source)._replace(gain=gain)

@@ -33,13 +33,13 @@ def draft_for(model, tokens, from_head, budget=BUDGET):
 
 def test_a_heads_tokens_are_continued_where_they_start_a_copy(llama):
     draft = draft_for(llama, [*PASSAGE, 1, 2, PASSAGE[4]], PASSAGE[5:7])
-    assert draft.tokens.tolist() == PASSAGE[5:12]
-    assert draft.sources == ("scripted",) * 2 + ("ngram",) * 5
+    assert draft.tokens.tolist() == PASSAGE[5:13]
+    assert draft.sources == ("scripted",) * 2 + ("ngram",) * 6
 
 
 def test_a_copy_is_taken_up_again_after_the_head_has_drafted_past_an_edit(llama):
     draft = draft_for(llama, [*PASSAGE, 1, *PASSAGE[:10], 2], PASSAGE[11:13])
-    assert draft.tokens.tolist() == PASSAGE[11:16]
+    assert draft.tokens.tolist() == PASSAGE[11:17]
 
 
 def test_a_continuation_may_loop_through_the_heads_own_tokens(llama):
@@ -121,8 +121,8 @@ def test_a_copy_ends_where_its_rows_cost_more_than_in_another_round():
     """Rows 5 to 9 pay at the average time of a token, but not at this copy's."""
     budget = DraftBudget(row_prices=[0.2] * 3 + [0.7] * 5, round_price=2.0)
     assert budget.best_length([0.97] * 8)[0] == 8
-    assert budget.fastest_length([0.97] * 8)[0] == 3
-    assert budget.fastest_length_after([0.97], [0.97] * 7)[0] == 2
+    assert budget.copy_length([0.97] * 8)[0] == 3
+    assert budget.copy_length_after([0.97], [0.97] * 7)[0] == 2
 
 
 @pytest.mark.parametrize("mode", [{"depth": 1}, {"generation_mode": "auto"}])
