@@ -44,6 +44,7 @@ DRY_RUN = "dry-run"
     "--plot", type=shared.PATH, metavar="FILE", help="Also draw them: .png, .svg or .pdf."
 )
 @shared.json_flag
+@shared.model_argument
 @shared.on_rank_zero
 def bench(
     harness: str,

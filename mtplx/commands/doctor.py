@@ -11,6 +11,7 @@ from mtplx.types import ConfigError, ModelError
 @shared.command("load", "depth", "experimental")
 @click.option("--kernels", is_flag=True, help="Also check each kernel, and bit-identity.")
 @shared.json_flag
+@shared.model_argument
 @shared.on_rank_zero
 def doctor(kernels: bool, as_json: bool, **given: Any) -> None:
     """Check that speculation is healthy here, and say why if it is not."""

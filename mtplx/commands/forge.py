@@ -25,6 +25,7 @@ from mtplx.settings import parsers as v
 @click.option("--force", is_flag=True, help="Replace a pack that is already there.")
 @click.option("--keep-work", is_flag=True, help="Keep the answers and the checkpoint.")
 @shared.json_flag
+@shared.model_argument
 def forge(
     out: Path,
     minutes: float,

@@ -8,15 +8,13 @@ from mtplx.commands import output, shared
 
 
 @shared.command("model", "head", "quantize", "trust_remote_code")
-@click.argument("name", required=False, shell_complete=shared.completer("NAME"))
+@shared.model_argument
 @shared.json_flag
-def inspect(name: str | None, as_json: bool, **given: Any) -> None:
+def inspect(as_json: bool, **given: Any) -> None:
     """Explain a checkpoint and its head, and say what is wrong with them."""
     from mtplx.models import inspection
 
-    load_config = shared.load_config(
-        {**given, "model": name or given["model"]}, must_fit=False, download=False
-    )
+    load_config = shared.load_config(given, must_fit=False, download=False)
     facts = inspection.inspect(load_config.files, load_config.machine)
     if as_json:
         return output.print_json(facts)

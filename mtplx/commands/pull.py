@@ -32,12 +32,11 @@ def _stopping_at_once() -> Iterator[None]:
 
 
 @shared.command("model", "head", "quantize", "memory_budget", "trust_remote_code")
-@click.argument("name", required=False, shell_complete=shared.completer("NAME"))
+@shared.model_argument
 @click.option("--force", is_flag=True, help="Download it although it will not fit in memory.")
 @shared.json_flag
-def pull(name: str | None, force: bool, as_json: bool, **given: Any) -> None:
+def pull(force: bool, as_json: bool, **given: Any) -> None:
     """Download a model and its head. Run it again to get the files that are missing."""
-    given["model"] = name or given["model"]
     with _stopping_at_once():
         files = shared.load_config(given, must_fit=not force).files
     folder = str(files.checkpoint.folder)

@@ -33,6 +33,7 @@ def server_settings(given: Mapping[str, Any]) -> "ServerSettings":
     shell_complete=shared.completer("NAME"),
     help="Pack, Hub id or folder. May be repeated; the first is the default. [$MTPLX_MODEL]",
 )
+@shared.models_argument
 def serve(model: tuple[str, ...], **given: Any) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs."""
     settings = server_settings(given)

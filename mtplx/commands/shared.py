@@ -12,6 +12,7 @@ from click.shell_completion import CompletionItem
 from mtplx import cluster
 from mtplx.paths import PACKS
 from mtplx.settings import parsers
+from mtplx.types import OptionError
 
 if TYPE_CHECKING:
     from mtplx.load_config import LoadConfig
@@ -102,6 +103,45 @@ def _flag(name: str) -> click.Option:
         help=words,
         shell_complete=completer(setting.metavar),
     )
+
+
+def model_argument(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take its model by position. The name reaches it as the value of `--model`.
+
+    Put this above `on_rank_zero`, so that every rank gets the name.
+    """
+
+    @functools.wraps(command)
+    def with_model(by_position: str | None, model: str | None, **arguments: Any) -> None:
+        if by_position is not None and model is not None:
+            _check_same([by_position], [model])
+        command(model=model if by_position is None else by_position, **arguments)
+
+    return click.argument(
+        "by_position", metavar="[MODEL]", required=False, shell_complete=completer("NAME")
+    )(with_model)
+
+
+def models_argument(command: Callable[..., None]) -> Callable[..., None]:
+    """Like `model_argument`, for a command whose `--model` may be repeated."""
+
+    @functools.wraps(command)
+    def with_models(by_position: tuple[str, ...], model: tuple[str, ...], **arguments: Any) -> None:
+        if by_position and model:
+            _check_same(by_position, model)
+        command(model=by_position or model, **arguments)
+
+    return click.argument(
+        "by_position", metavar="[MODEL]...", nargs=-1, shell_complete=completer("NAME")
+    )(with_models)
+
+
+def _check_same(by_position: Sequence[str], by_flag: Sequence[str]) -> None:
+    if by_position != by_flag:
+        raise OptionError(
+            f"The command names {', '.join(by_position)}, and --model names {', '.join(by_flag)}. "
+            "Name the model in one way only."
+        )
 
 
 def parsed_by(parse: parsers.Parser) -> Callable[[click.Context, click.Parameter, Any], Any]:

@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from mtplx.background import ServerSpec
 
 
+def _serve_options() -> list[click.Option]:
+    return [option for option in serve.params if isinstance(option, click.Option)]
+
+
 class WithServeOptions(click.Command):
     """A command that also has every option of `serve`."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
         *own, help_option = super().get_params(context)
-        return [*own, *serve.params, help_option]
+        return [*own, *_serve_options(), help_option]
 
 
 def spec_for(given: Mapping[str, Any]) -> "ServerSpec":
@@ -50,7 +54,7 @@ def spec_for(given: Mapping[str, Any]) -> "ServerSpec":
 
 def _arguments(given: Mapping[str, Any]) -> Iterator[str]:
     """The command line from which `serve` gets these values."""
-    for option in serve.params:
+    for option in _serve_options():
         value = given.get(str(option.name))
         if value is True:
             yield option.opts[0]
@@ -64,6 +68,7 @@ def _arguments(given: Mapping[str, Any]) -> Iterator[str]:
 @click.command(cls=WithServeOptions)
 @click.option("--at-login", is_flag=True, help="Also start it at each login, and after a crash.")
 @shared.json_flag
+@shared.models_argument
 def start(at_login: bool, as_json: bool, **given: Any) -> None:
     """Run the server in the background. It takes the options of `serve`."""
     from mtplx.background import start_server

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 @click.option("--retune", is_flag=True, help="Measure again although a result is stored.")
 @click.option("--no-save", is_flag=True, help="Measure, and store nothing.")
 @shared.json_flag
+@shared.model_argument
 @shared.on_rank_zero
 def tune(
     depths: tuple[int, ...] | None,
