@@ -7,7 +7,7 @@ print(model.generate("Why is the sky blue?", max_tokens=200).text)
 import os
 from typing import TYPE_CHECKING, Any
 
-from mtplx.stats import Piece, Result, Stats
+from mtplx.stats import Piece, Result, Stats, ToolCall
 from mtplx.types import ConfigError, ContextError, Grammar, ModelError, MtplxError, OptionError
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "Piece",
     "Result",
     "Stats",
+    "ToolCall",
     "load",
 ]
 

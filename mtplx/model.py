@@ -1,255 +1,75 @@
-"""A loaded model with its settings: the Python API, and what every command works through."""
+"""The Python API, which every command also works through."""
 
-import gc
-import logging
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import version
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mtplx.chat.conversation import text_of
-from mtplx.chat.format import ChatFormat
-from mtplx.engine.caching.budget import MemoryBudget, plan_budget
-from mtplx.engine.caching.disk import DiskStore
-from mtplx.engine.caching.key import prompt_cache_key
-from mtplx.engine.caching.layout import can_take_snapshots, sample_snapshots
-from mtplx.engine.caching.prefix_cache import PrefixCache
-from mtplx.engine.drafting.cost_model import CostModel
-from mtplx.engine.drafting.policy import DraftPolicy
-from mtplx.engine.job import InputProcessor, Job
-from mtplx.engine.round.engine import Engine
-from mtplx.engine.scheduling.batcher import Batcher
-from mtplx.kernels.platform import Platform
-from mtplx.kernels.selection import Selection
-from mtplx.load_config import LoadConfig
-from mtplx.machine import GIB
-from mtplx.models import loader
-from mtplx.models.config_faults import explaining_faults
-from mtplx.models.loader import LoadedModel
-from mtplx.models.locate import ModelFiles
-from mtplx.paths import cache_folder
-from mtplx.settings import sources
-from mtplx.settings.profiles import Setup
-from mtplx.settings.schema import GenerationSettings
+from mtplx.chat.prompt import render
+from mtplx.chat.python_input import Prompt, ToolInput, conversation_of, messages_of
+from mtplx.chat.reply_rules import chat_options, reply_parser
+from mtplx.engine.job import Job
+from mtplx.engine.scheduling.batcher import Batcher, raise_failures
+from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
+from mtplx.model_handle import ModelHandle
+from mtplx.replies.pieces import CallCollector
+from mtplx.settings import parsers
 from mtplx.stats import Piece, Result
-from mtplx.types import Message, ModelError, OptionError, Options
+from mtplx.types import OptionError, Options
 
-log = logging.getLogger(__name__)
-
-Prompt = str | Sequence[Message] | Sequence[int]
-
-
-def _check_unchanged(files: ModelFiles, identity: str) -> None:
-    if files.identity != identity:
-        raise ModelError(f"{files.pack.name} changed while it was being loaded. Try again.")
+BATCH_SIZE, MAX_BATCH_SIZE = 8, 64
+PROMPT_ARGUMENTS = ("raw", "system", "tools", "reasoning_effort")
 
 
-class Model:
-    """Made by `mtplx.load`. Keyword arguments are the command line's options, with underscores.
-
-    Its files, tokenizer and settings are always there. The engine holds the weights and the prefix
-    cache, and is dropped whole by `unload`.
-    """
-
-    def __init__(
-        self,
-        load_config: LoadConfig,
-        platform: Platform | None = None,
-        clock: Callable[[], float] = time.perf_counter,
-        other_models_bytes: int = 0,
-    ) -> None:
-        """By default, it runs on the fastest platform that this machine has. Its memory budget is
-        planned as if `other_models_bytes` of the memory in use were free."""
-        self.load_config, self.files, self.clock = load_config, load_config.files, clock
-        self.settings, self.defaults = load_config.settings, load_config.defaults
-        self.name = load_config.files.pack.name
-        load_config.options(GenerationSettings(), None)  # refuses bad settings before the slow part
-        self._identity = self.files.identity  # of the files that the weights were read from
-        self._tokenizer_identity = self.files.checkpoint.tokenizer_identity
-        loaded = load_config.load(platform)
-        _check_unchanged(self.files, self._identity)
-        self.tokenizer, self.platform = loaded.tokenizer, loaded.platform
-        self.budget = self._plan_budget(self.files, loaded, others=other_models_bytes)
-        self.chat_format = ChatFormat.probe(self.tokenizer)
-        self.context_window = self.budget.context_window(
-            self.files.context_window, self.settings.context_window
-        )
-        self._inputs = InputProcessor(
-            tokenizer=self.tokenizer,
-            vocabulary_size=loaded.vocabulary_size,
-            context_window=self.context_window,
-            backend=self.platform.name,
-            ranks=loaded.ranks,
-        )
-        self.setup = self._describe_setup()
-        self.profile = load_config.config.profile_for(self.setup)
-        self.select_kernels()
-        self._disk_cache_bytes = 0
-        self._engine: Engine | None = self._build_engine(loaded)
-        self._lock = threading.Lock()
-
-    def _plan_budget(
-        self, files: ModelFiles, loaded: LoadedModel, process: int | None = None, others: int = 0
-    ) -> MemoryBudget:
-        total = self.load_config.machine.memory_budget
-        with explaining_faults(files.checkpoint):  # this builds the model's first pass
-            return plan_budget(loaded, total, process, others)
-
-    def _describe_setup(self) -> Setup:
-        machine, kv_bits = self.load_config.machine, self.load_config.kv_bits
-        return Setup(
-            model=self.name,
-            chip=machine.chip,
-            memory_gb=round(machine.memory / GIB),
-            quantization=self.files.quantization + (f", {kv_bits}-bit cache" if kv_bits else ""),
-            head=self.files.head_revision,
-            kernels=self.platform.description,
-            revision=self.files.checkpoint.revision,
-            mlx=version("mlx"),
-            cluster=self.load_config.cluster,
-        )
-
-    def select_kernels(self) -> None:
-        """Use the kernels that the tuned profile and `--spec-pin` ask for."""
-        kernels, is_pinned = self.platform.kernels, bool(self.settings.spec_pin)
-        kernels.select(Selection.from_profile(self.profile, is_pinned))
-        if is_pinned:
-            kernels.warn_of_unpinned_layers()
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._engine is not None
-
-    @property
-    def engine(self) -> Engine:
-        """The engine that serves this model. It is loaded again if it has been unloaded."""
-        if self._engine is None:
-            self._engine = self._build_engine(self._load_again())
-            self.cache_on_disk(self._disk_cache_bytes)
-        return self._engine
-
-    def _load_again(self) -> LoadedModel:
-        """Load what the model's files hold now, which may not be what they held before."""
-        files = self.files.read_again()
-        identity = files.identity
-        if obstacle := self._obstacle_to(files):
-            raise ModelError(
-                f"{self.name} changed while it was unloaded, and now has {obstacle}. "
-                "Restart mtplx, or put the old files back."
-            )
-        kv_bits = self.load_config.kv_bits
-        loaded = loader.load(files, self.platform, kv_bits, tokenizer=self.tokenizer)
-        _check_unchanged(files, identity)
-        if identity != self._identity:
-            self._switch_to(files, loaded)
-            self._identity = identity
-        return loaded
-
-    def _obstacle_to(self, new: ModelFiles) -> str | None:
-        """What keeps these files from serving jobs that were made for the old ones."""
-        old = self.files
-        if new.checkpoint.tokenizer_identity != self._tokenizer_identity:
-            return "another tokenizer, chat template or end token"
-        if len({files.checkpoint.text_config.get("vocab_size") for files in (old, new)}) > 1:
-            return "another vocabulary size"
-        if new.context_window < self.context_window:
-            return f"a context window of {new.context_window} tokens, not {self.context_window}"
-        if old.head_kind and (new.head_kind != old.head_kind or new.depth_max < old.depth_max):
-            return "no head of the same kind and depth"
-        return None
-
-    def _switch_to(self, files: ModelFiles, loaded: LoadedModel) -> None:
-        """Work out again all that was derived from the old files."""
-        budget = self._plan_budget(files, loaded, self.budget.process)
-        budget.context_window(files.context_window, self.context_window)  # raises if it lacks room
-        self.budget.weights, self.budget.footprint = budget.weights, budget.footprint
-        self.files = self.load_config.files = files
-        self.defaults = self.load_config.defaults
-        self.setup = self._describe_setup()
-        self.profile = self.load_config.config.profile_for(self.setup)
-        self.select_kernels()
-        log.info("The files of %s have changed, so no earlier prompt is reused.", self.name)
-
-    @property
-    def loaded(self) -> LoadedModel:
-        return self.engine.model
-
-    def _build_engine(self, loaded: LoadedModel) -> Engine:
-        is_resumable = can_take_snapshots(loaded)
-        prefix_cache = PrefixCache(self.budget, self.tokenizer) if is_resumable else None
-        return Engine(loaded, self.new_policy(), prefix_cache, clock=self.clock)
-
-    def new_engine(self) -> Engine:
-        """An engine over the same weights, with no prefix cache and nothing learnt so far."""
-        return Engine(self.loaded, self.new_policy(), clock=self.clock)
-
-    def with_head(self, name: str) -> "Model":
-        """This model with another head, as `--head` names it. The two share the target model's
-        weights, so neither may be unloaded."""
-        return Model(self.load_config.with_head(name, self.loaded), self.platform, self.clock)
-
-    def new_policy(self) -> DraftPolicy:
-        """A draft policy that starts from the tuned costs, and has learnt nothing yet."""
-        costs = CostModel.from_profile(self.profile)
-        return DraftPolicy(costs, waits_are_cheap=not self.platform.device.is_asynchronous)
-
-    def cache_on_disk(self, capacity: int) -> None:
-        """Back the prefix cache with up to `capacity` bytes of files."""
-        self._disk_cache_bytes, prefix_cache = capacity, self.engine.prefix_cache
-        # In a cluster, each rank has only a share of a prefix.
-        if not (capacity and prefix_cache) or self.load_config.communicator:
-            return
-        config = self.load_config
-        key = prompt_cache_key(self._identity, self.platform, config.kv_bits, config.machine.chip)
-        disk = DiskStore(cache_folder() / "prefixes", key, capacity)
-        prefix_cache.attach(disk, sample_snapshots(self.loaded))
-
-    def unload(self) -> None:
-        """Free the weights and the cached prompts in memory. Jobs can still be made."""
-        if self._engine and self._engine.prefix_cache:
-            self._engine.prefix_cache.close()
-        self._engine = None
-        gc.collect()
-        self.platform.device.release_memory()
-
-    def advice(self, options: Options | None = None) -> str | None:
-        """What the user should know about the drafts that they will get."""
-        speculation = (options or self.options()).speculation
-        if not self.files.head_kind:
-            drafting = "Drafts come from the context only." if speculation.sources else ""
-            return f"{self.files.no_head()} {drafting}".strip()
-        if self.profile or speculation.steering == "fixed":
-            return None
-        changed = self.load_config.config.stale_because(self.setup)
-        state = (
-            f"'s tuning is stale ({', '.join(changed)} changed)"
-            if changed
-            else " is not tuned here"
-        )
-        depth = "depths up to" if speculation.steering == "live" else "depth"
-        return f"{self.name}{state}; using {depth} {speculation.depth}. Run `mtplx tune`."
-
-    def options(self, **overrides: Any) -> Options:
-        return self.options_for(sources.parse(GenerationSettings, overrides))
-
-    def options_for(self, request: GenerationSettings) -> Options:
-        return self.load_config.options(request, self.profile)
+class Model(ModelHandle):
+    """Made by `mtplx.load`. Keyword arguments are the command line's options, with underscores."""
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
         """Text is a user's message unless `raw`; a list holds messages or token ids."""
-        items: Any = prompt
-        if isinstance(prompt, str) and raw:
-            return self.tokenizer.encode(prompt, window=self.context_window)
-        if not isinstance(prompt, str) and all(isinstance(item, int) for item in items):
-            return list(items)
-        if isinstance(prompt, str):
-            items = [{"role": "user", "content": prompt}]
-        if not all(isinstance(message, dict) for message in items):
-            raise OptionError("A prompt is text, a list of messages or a list of token ids.")
-        messages = [{**message, "content": text_of(message.get("content"))} for message in items]
+        given = messages_of(prompt, raw)
+        if given is None:
+            items: Any = prompt
+            is_text = isinstance(prompt, str)
+            return (
+                self.tokenizer.encode(items, window=self.context_window) if is_text else list(items)
+            )
+        messages = [{**message, "content": text_of(message.get("content"))} for message in given]
         text = self.tokenizer.render(messages, self.chat_format.reasoning_variables(None))
         return self.tokenizer.encode(text, False, self.context_window)
+
+    def job_for(
+        self,
+        prompt: Prompt,
+        options: Options,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        tools: Sequence[ToolInput] | None = None,
+        reasoning_effort: str | None = None,
+    ) -> Job:
+        """With any of the last three, the conversation is adapted as the server adapts it."""
+        if system is None and tools is None and reasoning_effort is None:
+            return self.new_job(self.encode(prompt, raw), options)
+        messages = messages_of(prompt, raw)
+        if messages is None:
+            raise OptionError(
+                "A raw prompt skips the chat template, so it cannot have a system prompt, tools "
+                "or a reasoning effort."
+            )
+        chat, chat_format = (
+            conversation_of(messages, system, tools, reasoning_effort),
+            self.chat_format,
+        )
+        rendered = render(chat, chat_format)
+        options = chat_options(chat_format, chat, rendered, options)
+        job = self.new_job(
+            self.tokenizer.encode(rendered.text, False, self.context_window), options
+        )
+        if chat.tools:
+            earlier_calls = sum(len(message.get("tool_calls", ())) for message in chat.messages)
+            collector = CallCollector(reply_parser(chat_format, chat, options), earlier_calls)
+            job.output.postprocess = collector.parsed
+        return job
 
     def new_job(self, prompt: Sequence[int], options: Options) -> Job:
         """Check a request, and make it ready for a `Batcher`."""
@@ -259,9 +79,28 @@ class Model:
         """One reply from a new engine, so that nothing cached or learnt bears on it."""
         return Batcher(self.new_engine()).generate(self.new_job(prompt, options))
 
-    def stream(self, prompt: Prompt, *, raw: bool = False, **overrides: Any) -> Iterator[Piece]:
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        tools: Sequence[ToolInput] | None = None,
+        reasoning_effort: str | None = None,
+        **overrides: Any,
+    ) -> Iterator[Piece]:
         """The reply, a round at a time. Read each stream on one thread."""
-        return self._stream(self.new_job(self.encode(prompt, raw), self.options(**overrides)))
+        options = self.options(**overrides)
+        return self._stream(
+            self.job_for(
+                prompt,
+                options,
+                raw=raw,
+                system=system,
+                tools=tools,
+                reasoning_effort=reasoning_effort,
+            )
+        )
 
     def _stream(self, job: Job) -> Iterator[Piece]:
         """Streams on several threads share the engine, a round at a time."""
@@ -273,10 +112,46 @@ class Model:
                 return
             yield piece
 
-    def generate(self, prompt: Prompt, *, raw: bool = False, **overrides: Any) -> Result:
-        *_, last = self.stream(prompt, raw=raw, **overrides)
+    def generate(self, prompt: Prompt, **arguments: Any) -> Result:
+        """The whole reply. It takes the arguments of `stream`."""
+        *_, last = self.stream(prompt, **arguments)
         assert last.result
         return last.result
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **arguments: Any
+    ) -> list[Result]:
+        """What `generate` gives for each prompt, in order. All are checked before any runs.
+
+        Up to `batch_size` replies share each forward pass, as far as the memory budget allows.
+        """
+        if isinstance(prompts, str | dict):
+            raise OptionError("generate_batch takes a list of prompts. Use generate for one.")
+        batch_size = parsers.parse_one("batch_size", parsers.integer(1, MAX_BATCH_SIZE), batch_size)
+        of_prompt = {name: arguments.pop(name) for name in PROMPT_ARGUMENTS if name in arguments}
+        options, jobs = self.options(**arguments), []
+        for index, prompt in enumerate(prompts):
+            try:
+                jobs.append(self.job_for(prompt, options, **of_prompt))
+            except OptionError as error:
+                error.add_note(f"That is the prompt at index {index}.")
+                raise
+        self._run_to_end(jobs, batch_size)
+        return [job.output.result for job in jobs if job.output.result]
+
+    def _run_to_end(self, jobs: list[Job], batch_size: int) -> None:
+        scheduler = Scheduler(default_chunk_tokens(self.platform), batch_size, self.budget)
+        batcher, queued = Batcher(self.engine, scheduler, paces_prefill=False), deque(jobs)
+        try:
+            while queued or not batcher.is_idle:
+                # A step takes time for each job that the batcher has, so most wait out here.
+                while queued and len(batcher.waiting) < batch_size:
+                    batcher.add(queued.popleft())
+                with self._lock:
+                    raise_failures(batcher.step())
+        finally:
+            with self._lock:
+                batcher.close()
 
     def summary(self, result: Result, options: Options) -> str:
         """The line that follows each generation. `mtplx report` reads it back."""

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from mtplx.types import FinishReason
+from mtplx.types import FinishReason, Message
 
 _ADDITIVE = (
     *("prompt_tokens", "cached_tokens", "generated_tokens", "forwards", "drafting_rounds"),
@@ -140,6 +140,12 @@ class Logprob(NamedTuple):
     top: tuple[tuple[int, float], ...]
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
@@ -150,6 +156,25 @@ class Result:
     logprobs: list[Logprob] = field(default_factory=list)
     reasoning: str = ""  # `text` again, split at the reasoning block and without its markers
     answer: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # they are not part of `answer`
+
+    @property
+    def message(self) -> Message:
+        """The reply as a message, to go on with the conversation."""
+        content = self.answer.lstrip() if self.reasoning else self.answer
+        message: Message = {"role": "assistant", "content": content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning.strip()
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call_id,
+                    "type": "function",
+                    "function": {"name": name, "arguments": arguments},
+                }
+                for call_id, name, arguments in self.tool_calls
+            ]
+        return message
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Turns a sequence's tokens into text and statistics. It never touches an array."""
 
 import logging
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class OutputProcessor:
         self.stats = stats
         self.reasoning = initial_state(request, tokenizer)
         self.result: Result | None = None
+        self.postprocess: Callable[[Piece], Piece] | None = None  # it may change the result too
         self._end_tokens = request.end_tokens
         self._detokenizer = Detokenizer(tokenizer, request.prompt)
         self._stop_strings = StopStrings(options.stop)
@@ -110,9 +112,7 @@ class OutputProcessor:
         self._texts.append(text)
         self._logprobs += logprobs
         self._count(added, len(tokens), accepted)
-        if finish_reason:
-            self.result = self._result(finish_reason)
-        return Piece(
+        piece = Piece(
             text=text.whole,
             tokens=tuple(tokens),
             drafted=accepted,
@@ -121,8 +121,12 @@ class OutputProcessor:
             reasoning=text.reasoning,
             answer=text.answer,
             is_reasoning=state.is_open,
-            result=self.result,
+            result=self._result(finish_reason) if finish_reason else None,
         )
+        if self.postprocess:
+            piece = self.postprocess(piece)
+        self.result = piece.result
+        return piece
 
     def _result(self, finish_reason: FinishReason) -> Result:
         text = _join(self._texts)

@@ -40,8 +40,10 @@ class Batcher:
         engine: Engine,
         scheduler: Scheduler | None = None,
         on_step: Callable[[StepOutput], None] | None = None,
+        paces_prefill: bool = True,
     ) -> None:
-        """`on_step` sees each sequence's part of each round."""
+        """`on_step` sees each sequence's part of each round. If nobody reads the replies as they
+        come, prefill need not be paced, and the batch fills sooner."""
         self.engine, self._on_step = engine, on_step
         self._scheduler = scheduler or Scheduler(default_chunk_tokens(engine.model.platform))
         self.running: list[Sequence] = []
@@ -52,7 +54,7 @@ class Batcher:
         self._suspects: list[Sequence] = []
         self._failures: list[Update] = []
         self._unattributed_faults = 0
-        self._pacer = PrefillPacer()
+        self._pacer, self._paces_prefill = PrefillPacer(), paces_prefill
 
     @property
     def is_idle(self) -> bool:
@@ -158,7 +160,7 @@ class Batcher:
             plan = self._scheduler.schedule(
                 [sequence for sequence in self.running if sequence not in paused],
                 [sequence for sequence in self.waiting if self._may_run(sequence)],
-                self._pacer.max_tokens,
+                self._pacer.max_tokens if self._paces_prefill else None,
             )
             # MLX holds the host up while it dispatches a long pass. That would delay the tokens in
             # flight, and count as their time.

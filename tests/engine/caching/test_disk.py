@@ -104,7 +104,7 @@ def test_a_failing_folder_gives_one_warning_and_memory_goes_on(
     checkpoint, tmp_path, monkeypatch, caplog, fault
 ):
     model, prompts = load(checkpoint("qwen3_5")), [[n, *words(n, 55).encode()] for n in range(2)]
-    monkeypatch.setattr("mtplx.model.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("mtplx.model_handle.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(disk, "RETRY_SECONDS", 0)
     model.cache_on_disk(10**9)
     model.generate(prompts[0], **OPTIONS)
