@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.log import log_for_server
@@ -25,14 +23,7 @@ def server_settings(given: Mapping[str, Any]) -> "ServerSettings":
     return with_defaults(ServerSettings, from_flags(ServerSettings, given))
 
 
-@shared.command("server", *shared.MODEL_SETTINGS)
-@click.option(
-    "--model",
-    multiple=True,
-    metavar="NAME",
-    shell_complete=shared.completer("NAME"),
-    help="Pack, Hub id or folder. May be repeated; the first is the default. [$MTPLX_MODEL]",
-)
+@shared.command("server", *shared.MODEL_SETTINGS, repeated=["model"])
 @shared.models_argument
 def serve(model: tuple[str, ...], **given: Any) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs."""
@@ -78,11 +69,13 @@ def _load(
     given: Mapping[str, Any], others: tuple[str, ...], all_models: bool
 ) -> tuple["Model", list["LoadConfig"]]:
     """Load the default model, and find the files of the others."""
+    from mtplx.models.choice import refuse_gguf
     from mtplx.server import catalog
     from mtplx.settings.schema import ModelSettings
     from mtplx.settings.sources import from_flags
 
     flags = from_flags(ModelSettings, given)
+    refuse_gguf(*others)
     installed = catalog.installed_names() if all_models else []
     if installed and (stand_in := catalog.default_among(installed, flags)):
         given = {**given, "model": stand_in}

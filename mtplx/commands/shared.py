@@ -1,17 +1,17 @@
-"""What commands share: flags generated from the settings schema, and loading the model."""
+"""What commands share: their options, the model by position, and loading the model."""
 
 import functools
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.shell_completion import CompletionItem
 
 from mtplx import cluster
-from mtplx.paths import PACKS
-from mtplx.settings import parsers
+from mtplx.commands import flags
+from mtplx.commands.flags import completer as completer
+from mtplx.commands.flags import parsed_by as parsed_by
 from mtplx.types import OptionError
 
 if TYPE_CHECKING:
@@ -29,43 +29,29 @@ prompts_option = click.option(
 )
 
 
-def completer(metavar: str) -> Callable[..., list[CompletionItem]]:
-    """A shell completion callback for a flag, based on the metavar that its help shows."""
-
-    def complete(context: click.Context, parameter: object, typed: str) -> list[CompletionItem]:
-        words = metavar.split("|") if "|" in metavar else []
-        if metavar == "NAME":
-            words = sorted(path.parent.name for path in PACKS.glob("*/pack.toml"))
-        found = [CompletionItem(w) for w in words if w.startswith(typed) and not w.isupper()]
-        if not found and metavar in ("NAME", "FILE"):
-            return [CompletionItem(typed, "file")]
-        return found
-
-    return complete
-
-
-class SettingsCommand(click.Command):
+class SettingsCommand(flags.WholeFlagsCommand):
     """A command that also has a flag for each of `settings`, which names sections or settings.
 
     The flags are made on first use, so that `mtplx --help` does not wait for pydantic. Their
     values reach the command unparsed, and are None where the flag was not given. An option that the
-    command declares itself takes the place of the flag of that name.
+    command declares itself takes the place of the flag of that name. The flags of the settings in
+    `repeated` may be given several times.
     """
 
     _params: list[click.Parameter]
 
-    def __init__(self, *arguments: Any, settings: Sequence[str], **keywords: Any) -> None:
+    def __init__(
+        self, *arguments: Any, settings: Sequence[str], repeated: Sequence[str], **keywords: Any
+    ) -> None:
         super().__init__(*arguments, **keywords)
-        self._settings = settings
+        self._settings, self._repeated = settings, repeated
 
     @property
     def params(self) -> list[click.Parameter]:
         if self._settings:
             own = {parameter.name for parameter in self._params}
-            self._params = [
-                *self._params,
-                *(f for f in _flags(self._settings) if f.name not in own),
-            ]
+            generated = flags.flags_for(self._settings, self._repeated)
+            self._params = [*self._params, *(each for each in generated if each.name not in own)]
             self._settings = ()
         return self._params
 
@@ -74,35 +60,12 @@ class SettingsCommand(click.Command):
         self._params = params
 
 
-def command(*settings: str) -> Callable[[Callable[..., None]], SettingsCommand]:
+def command(
+    *settings: str, repeated: Sequence[str] = ()
+) -> Callable[[Callable[..., None]], SettingsCommand]:
     """Like `click.command`, with flags for these sections of the schema or single settings."""
-    return click.command(cls=SettingsCommand, settings=settings)
-
-
-def _flags(wanted: Sequence[str]) -> Iterator[click.Option]:
-    from mtplx.settings.schema import SECTIONS
-
-    for entry in wanted:
-        names = list(SECTIONS[entry].model_fields) if entry in SECTIONS else [entry]
-        yield from map(_flag, names)
-
-
-def _flag(name: str) -> click.Option:
-    from mtplx.settings.schema import SETTINGS
-    from mtplx.settings.sources import flag
-
-    setting = SETTINGS[name]
-    words = f"{setting.help} [${setting.variable}]" if setting.variable else setting.help
-    if not setting.metavar:
-        opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
-        return click.Option([f"{flag(name)}/{flag(opposite)}", name], default=None, help=words)
-    return click.Option(
-        [flag(name), *map(flag, setting.aliases), name],
-        metavar=setting.metavar,
-        multiple=setting.repeats,
-        help=words,
-        shell_complete=completer(setting.metavar),
-    )
+    epilog = flags.LLAMA_CPP_HELP if "drafting" in settings else None
+    return click.command(cls=SettingsCommand, settings=settings, repeated=repeated, epilog=epilog)
 
 
 def model_argument(command: Callable[..., None]) -> Callable[..., None]:
@@ -112,13 +75,13 @@ def model_argument(command: Callable[..., None]) -> Callable[..., None]:
     """
 
     @functools.wraps(command)
-    def with_model(by_position: str | None, model: str | None, **arguments: Any) -> None:
-        if by_position is not None and model is not None:
-            _check_same([by_position], [model])
-        command(model=model if by_position is None else by_position, **arguments)
+    def with_model(name: str | None, model: str | None, **arguments: Any) -> None:
+        if name is not None and model is not None:
+            _check_same([name], [model])
+        command(model=model if name is None else name, **arguments)
 
     return click.argument(
-        "by_position", metavar="[MODEL]", required=False, shell_complete=completer("NAME")
+        "name", metavar="[MODEL]", required=False, shell_complete=completer("NAME")
     )(with_model)
 
 
@@ -126,13 +89,13 @@ def models_argument(command: Callable[..., None]) -> Callable[..., None]:
     """Like `model_argument`, for a command whose `--model` may be repeated."""
 
     @functools.wraps(command)
-    def with_models(by_position: tuple[str, ...], model: tuple[str, ...], **arguments: Any) -> None:
-        if by_position and model:
-            _check_same(by_position, model)
-        command(model=by_position or model, **arguments)
+    def with_models(names: tuple[str, ...], model: tuple[str, ...], **arguments: Any) -> None:
+        if names and model:
+            _check_same(names, model)
+        command(model=names or model, **arguments)
 
     return click.argument(
-        "by_position", metavar="[MODEL]...", nargs=-1, shell_complete=completer("NAME")
+        "names", metavar="[MODEL]...", nargs=-1, shell_complete=completer("NAME")
     )(with_models)
 
 
@@ -142,11 +105,6 @@ def _check_same(by_position: Sequence[str], by_flag: Sequence[str]) -> None:
             f"The command names {', '.join(by_position)}, and --model names {', '.join(by_flag)}. "
             "Name the model in one way only."
         )
-
-
-def parsed_by(parse: parsers.Parser) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """A click callback, for options that belong to one command."""
-    return lambda context, parameter, value: parsers.parse_one(parameter.opts[0], parse, value)
 
 
 def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mtplx import cluster
-from mtplx.commands import shared
+from mtplx.commands import flags, shared
 from mtplx.commands.output import print_json
 from mtplx.commands.serve import serve, server_settings
 from mtplx.paths import state_folder
@@ -22,7 +22,7 @@ def _serve_options() -> list[click.Option]:
     return [option for option in serve.params if isinstance(option, click.Option)]
 
 
-class WithServeOptions(click.Command):
+class WithServeOptions(flags.WholeFlagsCommand):
     """A command that also has every option of `serve`."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
@@ -65,7 +65,7 @@ def _arguments(given: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{option.opts[0]}={each}" for each in values)
 
 
-@click.command(cls=WithServeOptions)
+@click.command(cls=WithServeOptions, epilog=flags.LLAMA_CPP_HELP)
 @click.option("--at-login", is_flag=True, help="Also start it at each login, and after a crash.")
 @shared.json_flag
 @shared.models_argument

@@ -1,6 +1,8 @@
 """Which model the settings choose, and its own section of the config file. MLX is not imported."""
 
 import logging
+import os
+import re
 
 from mtplx.machine import Machine
 from mtplx.models.files.packs import Pack, default_pack, find_pack
@@ -22,12 +24,26 @@ def choose_model(
     variables = from_variables(ModelSettings)
     common = merge(ModelSettings, config.settings, variables, given)
     machine = machine.with_budget(common.memory_budget)
+    refuse_gguf(common.model)
     pack = find_pack(common.model) if common.model else default_pack(machine)
     section = section_for(pack, config, machine)
     # A head that is named outside the section belongs to the default model.
     head = (given.head or section.head or common.head) if is_default else section.head
+    refuse_gguf(head)
     settings = merge(ModelSettings, config.settings, section, variables, given)
     return pack, settings.model_copy(update={"head": head})
+
+
+def refuse_gguf(*names: str | None) -> None:
+    """Explain what to give in place of a GGUF file, or of llama.cpp's `owner/name-GGUF:QUANT`."""
+    for name in filter(None, names):
+        is_gguf = re.search(r"\.gguf$|gguf:\w+$", name, re.IGNORECASE)
+        if is_gguf and not os.path.isdir(os.path.expanduser(name)):
+            raise ModelError(
+                f"{name} is in the GGUF format, which mtplx does not read. Give the same model as "
+                "safetensors: a pack (`mtplx models` lists them), the Hub id of an MLX build "
+                "(mlx-community/NAME) or of the original, or a folder."
+            )
 
 
 def section_for(pack: Pack, config: Config, machine: Machine) -> ModelSettings:

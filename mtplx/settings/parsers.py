@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -140,14 +141,15 @@ def stop_strings(value: Any) -> tuple[str, ...]:
 
 
 def logit_bias(value: Any) -> dict[int, float]:
-    """A mapping, or TOKEN=BIAS pairs."""
+    """A mapping, or TOKEN=BIAS pairs. llama.cpp's TOKEN+BIAS and TOKEN-BIAS are pairs too."""
     entries = value if isinstance(value, Mapping | list | tuple) else str(value).split(",")
     if len(entries) > MAX_LOGIT_BIASES:
         raise ValueError(f"is over the limit of {MAX_LOGIT_BIASES} entries.")
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
-        pairs = [tuple(item.partition("=")[::2]) for item in several(str)(value)]
+        items = [re.sub(r"^\s*(\d+)(?=[+-])", r"\1=", item) for item in several(str)(value)]
+        pairs = [tuple(item.partition("=")[::2]) for item in items]
     token_id, amount = integer(0), number(-100, 100)
     try:
         return {token_id(token): amount(bias) for token, bias in pairs}

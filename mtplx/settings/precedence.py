@@ -12,6 +12,8 @@ from mtplx.types import MODEL_DRAFTERS
 _OFF = {"generation_mode": "ar", "depth": 0, "spec_draft_n_max": 0, "spec_type": ("none",)}
 # A source that gives one of a pair replaces both.
 _PAIRS = ({"depth", "spec_draft_n_max"}, {"grammar", "json_schema"})
+# A source can ask for the default of these, as `--seed -1` does, which is parsed as None.
+_RESETTABLE = {"seed", "max_tokens", "context_window"}
 
 
 def merge(shape: type[Shape], *sources: BaseSettings) -> Shape:
@@ -24,7 +26,8 @@ def merge(shape: type[Shape], *sources: BaseSettings) -> Shape:
     labels: dict[str, str] = {}
     for source in sources:
         higher = {name: value for name, value in source.given().items() if name in known}
-        for name in _overridden(values, higher):
+        reset = (_RESETTABLE & source.model_fields_set) - higher.keys()
+        for name in _overridden(values, higher) | reset:
             values.pop(name, None)
         values |= higher
         labels |= source._labels
@@ -45,7 +48,8 @@ def _overridden(lower: dict[str, Any], higher: dict[str, Any]) -> set[str]:
     for pair in _PAIRS:
         if higher.keys() & pair:
             names |= pair
-    if higher.keys() & _OFF.keys() or higher.get("speculative_ngram"):
+    asks_for_drafts = any(higher.get(name, off) != off for name, off in _OFF.items())
+    if asks_for_drafts or higher.get("speculative_ngram"):
         names |= {name for name, off in _OFF.items() if lower.get(name) == off}
     lower_names_a_head = any(name in MODEL_DRAFTERS for name in lower.get("spec_type", ()))
     if higher.get("generation_mode") == "mtp" and not lower_names_a_head:

@@ -105,7 +105,7 @@ def _speculation(
     settings: GenerationSettings, model: ModelDefaults, profile: Profile | None
 ) -> Speculation:
     mode = settings.generation_mode or ("auto" if settings.depth is None else "mtp")
-    if mode == "ar" or settings.depth == 0 or settings.spec_draft_n_max == 0:
+    if mode == "ar" or settings.spec_draft_n_max == 0:
         return Speculation()
     sources = _sources(settings, mode, model)
     if not sources:
@@ -147,6 +147,8 @@ def _speculation(
 
 def _sources(settings: GenerationSettings, mode: str, model: ModelDefaults) -> tuple[str, ...]:
     """The names of the drafters to use."""
+    if settings.depth == 0:  # as in Colibri, this leaves a draft grammar on
+        return (FORCED,) if settings.draft_grammar else ()
     if settings.spec_type:
         sources = [name for name in settings.spec_type if name != "none"]
     elif mode == "mtp":

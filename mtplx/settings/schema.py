@@ -12,6 +12,8 @@ from mtplx.settings import parsers
 from mtplx.settings.parsers import also, choice, integer, number, switch, text
 from mtplx.types import GREEDY_FENCE, MAX_DEPTH, MAX_DRAFTS, Grammar
 
+PARALLEL = 4
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -25,6 +27,7 @@ class Setting:
     aliases: tuple[str, ...] = ()
     repeats: bool = False  # the flag may be given several times
     file: Literal["gbnf", "json_schema"] | None = None  # what a path given for it holds
+    ceiling: int | None = None  # a higher value is lowered to this, with a note
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         """Have pydantic run `parse` before it checks the field's type."""
@@ -75,7 +78,8 @@ class LoadSettings(BaseSettings):
     kv_bits: Annotated[int | None, Setting(
         "Quantize the KV cache of full-attention layers.", "8|4", choice("8", "4"))] = None
     context_window: Annotated[int | None, Setting(
-        "Most tokens of prompt and reply together.", "TOKENS", integer(2))] = None
+        "Most tokens of prompt and reply together.", "TOKENS",
+        also("0", None, integer(2)))] = None
     memory_budget: Annotated[float | None, Setting(
         "Most memory for weights and all caches.", "GB", number(0.01))] = None
     spec_pin: Annotated[bool | None, Setting(
@@ -105,10 +109,10 @@ class DraftingSettings(BaseSettings):
         "Also draft by n-gram lookup in the context.")] = False
     spec_draft_n_max: Annotated[int | None, Setting(
         "Most draft tokens per round from any drafter. The pack's cap does not apply.", "N",
-        integer(0, MAX_DRAFTS), variable="LLAMA_ARG_SPEC_DRAFT_N_MAX",
+        integer(0), ceiling=MAX_DRAFTS, variable="LLAMA_ARG_SPEC_DRAFT_N_MAX",
         aliases=("draft_max",))] = None
     spec_draft_n_min: Annotated[int, Setting(
-        "Discard a draft shorter than this.", "N", integer(0, MAX_DRAFTS),
+        "Discard a draft shorter than this.", "N", integer(0), ceiling=MAX_DRAFTS,
         variable="LLAMA_ARG_SPEC_DRAFT_N_MIN")] = 0
     spec_draft_p_min: Annotated[float | None, Setting(
         "Stop drafting below this confidence.", "P", number(0, 1),
@@ -131,7 +135,7 @@ class SamplingSettings(BaseSettings):
     """How tokens are sampled, and how many."""
 
     max_tokens: Annotated[int | None, Setting(
-        "Most tokens in a reply.", "N", integer(1))] = None
+        "Most tokens in a reply; -1 is unlimited.", "N", also("-1", None, integer(1)))] = None
     temperature: Annotated[float | None, Setting(
         "0 is greedy.", "T", number(0, 100))] = None
     top_p: Annotated[float | None, Setting(
@@ -141,7 +145,8 @@ class SamplingSettings(BaseSettings):
     min_p: Annotated[float | None, Setting(
         "Drop tokens below this share of the best one's probability.", "P", number(0, 1))] = None
     seed: Annotated[int | None, Setting(
-        "The same seed gives the same text.", "N", integer(-(2**63), 2**64 - 1))] = None
+        "The same seed gives the same text; -1 is random.", "N",
+        also("-1", None, integer(-(2**63), 2**64 - 1)))] = None
 
 
 class ReplySettings(BaseSettings):
@@ -168,10 +173,11 @@ class ReplySettings(BaseSettings):
     cache_prompt: Annotated[bool, Setting(
         "Reuse the prefix that earlier prompts share with this one.")] = True
     grammar: Annotated[Grammar | None, Setting(
-        "Constrain the output with GBNF.", "FILE", parsers.grammar, file="gbnf")] = None
+        "Constrain the output with GBNF, from a file or inline.", "FILE", parsers.grammar,
+        file="gbnf")] = None
     json_schema: Annotated[Grammar | None, Setting(
-        "Constrain the output to a JSON schema.", "FILE", parsers.json_schema,
-        file="json_schema")] = None
+        "Constrain the output to a JSON schema, from a file or inline.", "FILE",
+        parsers.json_schema, file="json_schema")] = None
 
 
 class ServerSettings(BaseSettings):
@@ -194,7 +200,8 @@ class ServerSettings(BaseSettings):
     all_models: Annotated[bool, Setting(
         "Also offer every model that is on the disk.")] = False
     parallel: Annotated[int, Setting(
-        "Replies that a model generates at once (4).", "N", integer(1, 64))] = 4
+        "Replies that a model generates at once (4).", "N",
+        also("-1", PARALLEL, integer(1, 64)))] = PARALLEL
     max_queue: Annotated[int, Setting(
         "Requests that may wait (32).", "N", integer(0))] = 32
     idle_timeout: Annotated[float, Setting(
@@ -230,3 +237,29 @@ SETTINGS: dict[str, Setting] = {
     name: field.metadata[0] for name, field in Settings.model_fields.items()
 }
 ALIASES = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
+# Further spellings on the command line only. Help shows the first that has a single dash.
+LLAMA_CPP_FLAGS = {
+    "model": ("-m", "-hf", "-hfr", "--hf-repo"),
+    "head": (
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        "-hfd",
+        "-hfrd",
+        "--hf-repo-draft",
+        "--spec-draft-hf",
+    ),
+    "context_window": ("-c", "--ctx-size"),
+    "spec_draft_n_max": ("--draft", "--draft-n"),
+    "spec_draft_n_min": ("--draft-min", "--draft-n-min"),
+    "spec_draft_p_min": ("--draft-p-min",),
+    "max_tokens": ("-n", "--predict", "--n-predict"),
+    "temperature": ("--temp",),
+    "seed": ("-s",),
+    "stop": ("-r", "--reverse-prompt"),
+    "repetition_penalty": ("--repeat-penalty",),
+    "logit_bias": ("-l",),
+    "grammar": ("--grammar-file",),
+    "json_schema": ("-j", "-jf", "--json-schema-file"),
+    "parallel": ("-np",),
+}

@@ -1,15 +1,19 @@
 """Read settings from flags, variables, requests and Python arguments into the schema."""
 
+import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
 from mtplx.files import read_text, suggestion
 from mtplx.settings.schema import ALIASES, SETTINGS, BaseSettings, GenerationSettings
 from mtplx.types import Grammar, OptionError
+
+log = logging.getLogger(__name__)
 
 Shape = TypeVar("Shape", bound=BaseSettings)
 Label = Callable[[str], str]  # from a setting's name to how the user spelt it
@@ -36,9 +40,23 @@ def parse(
     for name, value in values.items():
         kind = SETTINGS[name].file
         if kind and isinstance(value, str | Path) and str(value).strip():
-            path = folder / Path(str(value).strip()).expanduser()
-            values[name] = Grammar(kind, read_text(path), str(path))
+            values[name] = _read_grammar(kind, value, labels[name], folder)
     return _validate(shape, values, labels)
+
+
+def _read_grammar(
+    kind: Literal["gbnf", "json_schema"], value: str | Path, label: str, folder: Path
+) -> Grammar:
+    """`value` is a path or the text itself. A mistyped path does not look like such a text."""
+    text = str(value).strip()
+    path = folder / os.path.expanduser(text)
+    if kind == "gbnf":
+        looks_inline = "::=" in text
+    else:
+        looks_inline = text.startswith("{") and not text.lower().endswith(".json")
+    if looks_inline and isinstance(value, str) and not os.path.exists(path):
+        return Grammar(kind, value, label)
+    return Grammar(kind, read_text(path), str(path))
 
 
 def from_request(given: Mapping[str, Any], label: Label = str) -> GenerationSettings:
@@ -99,5 +117,15 @@ def _validate(shape: type[Shape], values: dict[str, Any], labels: dict[str, str]
     except ValidationError as error:
         name, fault = first_fault(error)
         raise OptionError(f"{labels[name]} {fault}") from None
+    for name, value in settings.given().items():
+        ceiling = SETTINGS[name].ceiling
+        if ceiling is not None and value > ceiling:
+            note_lowered(labels[name], ceiling)
+            settings = settings.model_copy(update={name: ceiling})
     settings._labels = labels
     return settings
+
+
+@functools.lru_cache  # once each, since a command reads its sources several times
+def note_lowered(label: str, ceiling: int) -> None:
+    log.warning("%s is over the limit of %d, so %d is used.", label, ceiling, ceiling)

@@ -91,8 +91,8 @@ def test_serve_gets_what_start_was_given(stand_in, start, given_to_stand_in, por
 
 
 def test_every_option_of_serve_is_passed_on():
-    not_passed = ("host", "port", "api_key", "by_position")
-    options = [each for each in serve.params if each.name not in not_passed]
+    not_passed = ("host", "port", "api_key", "names")
+    options = [each for each in serve.params if each.expose_value and each.name not in not_passed]
     typed = []
     for option in options:
         assert isinstance(option, click.Option)

@@ -18,7 +18,7 @@ from tests.support.models import load
         ({"logit_bias": {9999: 1}}, "9999"),
         ({"depth": 4}, "cap of 3.*--experimental"),
         ({"depth": 9, "experimental": True}, "limit of 8"),
-        ({"spec_draft_n_max": 33}, "from 0 to 32"),
+        ({"spec_draft_n_max": -1}, "at least 0"),
         ({"spec_draft_n_max": 2, "spec_draft_n_min": 3}, "n-min"),
         ({"spec_type": "draft-simple"}, "small model"),
         ({"temperature": float("nan")}, "temperature must be"),
