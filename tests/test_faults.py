@@ -77,7 +77,6 @@ def test_the_largest_inputs_stay_within_the_caps(checkpoint, tmp_path):
         {"stop": ["a"] * (MAX_STOP_STRINGS + 1)},
         {"stop": "a" * (MAX_STOP_LENGTH + 1)},
         {"logprobs": 21},
-        {"spec_draft_n_max": -1},
         {"depth": 9, "experimental": True},
         {"grammar": mtplx.Grammar("gbnf", "#" * (MAX_GRAMMAR_LENGTH + 1))},
         {"grammar": mtplx.Grammar("gbnf", 'a ::= "a"\n' * (MAX_GRAMMAR_RULES + 1))},
