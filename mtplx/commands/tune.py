@@ -180,7 +180,7 @@ def _print(
         output.print_json(tuned | {"drafters": race} if race else tuned)
         return
     if report:
-        output.print_table(summary.table(report), summary.COLUMNS)
+        output.print_table(summary.table(report), summary.columns(report))
         click.echo("\n" + "\n".join(summary.sentences(report)))
     if race and race["rows"]:
         click.echo()

@@ -35,7 +35,9 @@ def setting_row(
 def table_row(row: Row, plain_tok_s: float) -> Row:
     """A row as the tuner shows and stores it. Its speed is plain decoding's times its paired
     speedup, so that rows which were timed at different moments can be compared."""
-    speedup = statistics.Estimate(row["speedup"], row["speedup_low"], row["speedup_high"])
+    value: float = row["speedup"]
+    low, high = row.get("speedup_low", value), row.get("speedup_high", value)
+    speedup = statistics.Estimate(value, low, high)
     scaled = row | interval("tok_s", speedup.times(plain_tok_s))
     return {key: _rounded(value) for key, value in scaled.items()}
 
@@ -46,6 +48,12 @@ def _rounded(value: Any) -> Any:
     return round(value, 3) if isinstance(value, float) else value
 
 
+def tuned_row(report: Row) -> Row | None:
+    """The row of the tuned depth. A profile that was edited by hand may have none."""
+    rows = (row for row in report["candidates"] if row.get("depth") == report["depth"])
+    return next((row for row in rows if "speedup" in row), None)
+
+
 def gain(report: Row) -> Row:
     """The speedups of the tuned depth and of `auto` over the faster plain decoding: ours or
     mlx-lm's. `report` is a tuning's report or a stored profile."""
@@ -54,6 +62,6 @@ def gain(report: Row) -> Row:
     auto_speedup = (report.get("auto") or {}).get("speedup")
     return {
         "over": "mlx-lm" if mlx_lm_speedup > 1 else "mtplx",
-        "speedup": report["speedup"] / baseline,
+        "speedup": (tuned_row(report) or report)["speedup"] / baseline,
         "auto_speedup": auto_speedup / baseline if auto_speedup else None,
     }

@@ -150,9 +150,10 @@ class Tuner:
         return (benchmark.samples(prompt, settings) for prompt in itertools.cycle(self._prompts))
 
     def _race(self, candidates: Candidates, static: Speculation) -> _RaceResult:
-        simplest_first = sorted(
-            [PLAIN, *candidates.by_depth, *candidates.variants], key=lambda each: each.depth
-        )
+        settings = [PLAIN, *candidates.by_depth, *candidates.variants]
+        if static not in settings and any(each.depth == static.depth for each in settings):
+            settings.append(static)  # it may beat what was predicted to be best at its depth
+        simplest_first = sorted(settings, key=lambda each: each.depth)
         references = [static, candidates.long_draft] if candidates.long_draft else [static]
         race = Race(simplest_first, references, must_beat=candidates.variants)
         benchmark, stage = InterleavedBenchmark(self._model, self._options), "Timing each depth"
@@ -271,19 +272,27 @@ def _with_result(
     )
 
 
+def _over_static(result: _RaceResult) -> statistics.Estimate:
+    """The ratio of the two rows' speedups, with the relative interval of their paired samples."""
+    paired = statistics.speedup(result.race.quiet_samples, result.winner, result.static)
+    winner, static = (result.rows[each]["speedup"] for each in (result.winner, result.static))
+    if not (paired.value and static):
+        return paired
+    return paired.times(winner / static / paired.value)
+
+
 def _details(
     result: _RaceResult, candidates: Candidates, kernels: KernelChoice, tables: list[CostTable]
 ) -> Row:
     """What a report has beyond the profile."""
     rows, winner, static = result.rows, result.winner, result.static
-    over_static = statistics.speedup(result.race.quiet_samples, winner, static)
     kernel_speedups = dict(kernels.speedups)
     if kernels.matmul_speedups:
         kernel_speedups[MATMUL] = kernels.matmul_speedups[1 + static.depth]
     return {
         **rows[winner],
         "static": rows[static],
-        "over_static": interval("speedup", over_static),
+        "over_static": interval("speedup", _over_static(result)),
         "gated": candidates.long_draft and rows[candidates.long_draft],
         "kernel_speedups": kernel_speedups,
         **kernels.for_report(),

@@ -17,7 +17,7 @@ from mtplx.settings.config_file import read_config, store_profile
 from mtplx.tuning import mlx_lm_baseline, summary
 from mtplx.tuning.prompts import TUNING_PROMPTS
 from mtplx.tuning.tuner import Tuner
-from tests.support.models import load_stock
+from tests.support.models import load, load_stock
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -62,6 +62,18 @@ def test_the_summary_follows_from_the_table_and_is_shown_again(cli, config, chec
     assert (len(profile.cost_tables), profile.cost_shares) == (2, [0.05, 0.005, 0.05])
 
 
+def test_the_untuned_setting_wins_if_the_prediction_was_wrong(checkpoint, monkeypatch):
+    """With a p-min of 1, the predicted setting pays for draft steps and verifies nothing."""
+
+    def never_drafts(predictors, depth):
+        return replace(next(iter(predictors)), depth=depth, p_min=1.0)
+
+    monkeypatch.setattr("mtplx.tuning.candidates._best_at_depth", never_drafts)
+    report = tune(load(checkpoint(), max_tokens=60)).report
+    assert (report["depth"], report["p_min"]) == (1, 0)
+    assert report["static"] in report["candidates"] and report["over_static"]["speedup"] == 1
+
+
 def test_a_noisy_run_says_so_and_stores_nothing(cli, config, checkpoint, simulated):
     simulated.noise, simulated.pass_cost = 1.0, lambda rows, context: 1 + 0.4 * (rows - 1)
     command = "tune", "--model", checkpoint(), "--budget", 30
@@ -89,7 +101,8 @@ def test_on_a_gpu_the_gain_is_over_the_faster_plain_decoding(checkpoint, simulat
     mlx_lm, speedup = summary.table(report)[-1], report["candidates"][1]["speedup"]
     assert (mlx_lm["mode"], mlx_lm["interleaved"]) == ("mlx-lm", True)
     assert mlx_lm["tok_s"] == pytest.approx(125, rel=0.03)
-    assert f"faster than ours: {speedup / mlx_lm['speedup']:.2f}x at depth 1" in gain_line(report)
+    ratio = round(speedup, 2) / round(mlx_lm["speedup"], 2)
+    assert f"faster than ours: {ratio:.2f}x at depth 1" in gain_line(report)
     report["mlx_lm"]["speedup"] = 0.5
     assert f"as fast as mlx-lm's: {speedup:.2f}x at depth 1" in gain_line(report)
 
