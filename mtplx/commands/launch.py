@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mtplx.commands import shared
-from mtplx.commands.serve import server_settings
+from mtplx.commands.serve import confirm_for_background, server_settings
 from mtplx.commands.start import spec_for
 from mtplx.launch import CLIENTS, process
 from mtplx.launch.client import Connection
@@ -76,7 +76,9 @@ def _connect(given: Mapping[str, Any], may_start: bool) -> tuple[Connection, str
 def _start(given: Mapping[str, Any]) -> "RunningServer":
     from mtplx.background import start_server
 
-    started = start_server(spec_for(given))
+    spec = spec_for(given)
+    confirm_for_background({**given, "model": [given["model"]]})
+    started = start_server(spec)
     log.info("The server keeps running afterwards. `mtplx stop` ends it.")
     return started
 

@@ -1,10 +1,11 @@
 """The `mtplx serve` command."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mtplx import cluster
 from mtplx.commands import shared
+from mtplx.commands.downloads import choice_of, confirm_downloads, terminal_to_ask
 from mtplx.log import log_for_server
 from mtplx.types import OptionError
 
@@ -76,8 +77,32 @@ def _load(
 
     flags = from_flags(ModelSettings, given)
     refuse_gguf(*others)
+    _confirm_for_others(given, others)
     installed = catalog.installed_names() if all_models else []
-    if installed and (stand_in := catalog.default_among(installed, flags)):
-        given = {**given, "model": stand_in}
-    model = shared.load(given)
+    model = shared.load(_with_stand_in(given, installed))
     return model, catalog.other_models(model.load_config, flags, others, installed)
+
+
+def _with_stand_in(given: Mapping[str, Any], installed: list[str]) -> Mapping[str, Any]:
+    """With --all-models, an installed model takes the place of a default pack that is missing."""
+    from mtplx.server import catalog
+
+    stand_in = catalog.default_among(installed, choice_of(given)) if installed else None
+    return {**given, "model": stand_in} if stand_in else given
+
+
+def _confirm_for_others(given: Mapping[str, Any], others: Sequence[str]) -> None:
+    for name in others:
+        confirm_downloads({**given, "model": name}, is_default=False)
+
+
+def confirm_for_background(given: Mapping[str, Any]) -> None:
+    """Ask here what `serve` would ask, since a server in the background has no terminal."""
+    if not terminal_to_ask():
+        return
+    from mtplx.server import catalog
+
+    model, *others = given["model"] or [None]
+    _confirm_for_others(given, others)
+    installed = catalog.installed_names() if server_settings(given).all_models else []
+    confirm_downloads(_with_stand_in({**given, "model": model}, installed))

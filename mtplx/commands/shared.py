@@ -10,6 +10,7 @@ import click
 
 from mtplx import cluster
 from mtplx.commands import flags
+from mtplx.commands.downloads import confirm_downloads
 from mtplx.commands.flags import completer as completer
 from mtplx.commands.flags import parsed_by as parsed_by
 from mtplx.types import OptionError
@@ -112,6 +113,7 @@ def load_config(given: Mapping[str, Any], **how: Any) -> "LoadConfig":
     from mtplx.settings.sources import from_flags
 
     settings = from_flags(ModelSettings, given)  # first, so that a mistake does not wait for MLX
+    confirm_downloads(given, gets_target=how.get("download", True))
     from mtplx.load_config import LoadConfig
 
     return LoadConfig(settings, **how)

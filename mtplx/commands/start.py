@@ -10,7 +10,7 @@ import click
 from mtplx import cluster
 from mtplx.commands import flags, shared
 from mtplx.commands.output import print_json
-from mtplx.commands.serve import serve, server_settings
+from mtplx.commands.serve import confirm_for_background, serve, server_settings
 from mtplx.paths import state_folder
 from mtplx.types import OptionError
 
@@ -75,6 +75,7 @@ def start(at_login: bool, as_json: bool, **given: Any) -> None:
     from mtplx.background.logs import log_file
 
     spec = replace(spec_for(given), at_login=at_login)
+    confirm_for_background(given)
     server = start_server(spec)
     if as_json:
         fields = {name: getattr(server, name) for name in ("url", "port", "pid", "mode")}
