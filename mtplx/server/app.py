@@ -16,6 +16,7 @@ from mtplx.server.ollama.chat import Chat
 from mtplx.server.ollama.probe import OllamaProbeMiddleware
 from mtplx.server.ollama.routes import OLLAMA_PROTOCOLS, add_ollama_routes
 from mtplx.server.openai import ChatCompletions, Completions
+from mtplx.server.page import add_page_routes
 from mtplx.server.prepare import count_tokens, prepare
 from mtplx.server.protocol import Failure, ProtocolHandler
 from mtplx.server.request_log import RequestLogMiddleware
@@ -80,6 +81,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     add_ollama_routes(app, service)
     add_terminal_routes(app, service)
     add_status_routes(app, service)
+    add_page_routes(app)
 
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:

@@ -25,6 +25,7 @@ MARKS = (b",", b"[", b"{", b"u002c", b"u002C", b"u005b", b"u005B", b"u007b", b"u
 MAX_OBJECTS = 2**16  # each message, content part, tool call and subschema is one
 LOCAL_NAMES = ("localhost", "host.docker.internal")
 OPEN_PATHS = ("/", "/health")
+PAGE_FILES = "/page/"  # these are open too, since a browser sends no key for a script or a style
 
 
 class RequestRejected(Exception):
@@ -81,7 +82,7 @@ class Access:
         return name in (*LOCAL_NAMES, *map(_host_name, self.hosts)) or "*" in self.hosts
 
     def check_key(self, path: str, headers: Mapping[str, str]) -> Failure | None:
-        if self.api_key is None or path in OPEN_PATHS:
+        if self.api_key is None or path in OPEN_PATHS or path.startswith(PAGE_FILES):
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [
@@ -98,14 +99,15 @@ class Access:
         )
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = RequestRejected(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    size = f"{limit >> 20} MiB" if limit >= 2**20 else f"{limit >> 10} KiB"
+    too_large = RequestRejected(413, f"The body is over the limit of {size}.")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 

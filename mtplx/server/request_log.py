@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mtplx.log import timestamp
+from mtplx.server.guards import PAGE_FILES
 from mtplx.server.protocol import CANCELLED, Failure, Json
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,14 @@ def record_of(scope: Scope) -> RequestRecord:
     return record
 
 
+def _polled_path(method: str, path: str) -> str | None:
+    """What a frequent request is counted under. The page's files all count as one path."""
+    if method == "GET" and path.startswith(PAGE_FILES):
+        return PAGE_FILES
+    is_polled = path in POLLED_PATHS if method == "GET" else (method, path) == ("POST", "/markdown")
+    return path if is_polled else None
+
+
 class RequestLogMiddleware:
     def __init__(self, app: ASGIApp, model_name: str, api_key: str | None) -> None:
         self._app, self._model_name, self._api_key = app, model_name, api_key
@@ -83,9 +92,10 @@ class RequestLogMiddleware:
 
     def _is_due(self, scope: Scope, record: RequestRecord) -> bool:
         """Polling would drown the log, so one line stands for many such requests."""
-        if scope["method"] != "GET" or scope["path"] not in POLLED_PATHS:
+        path = _polled_path(scope["method"], scope["path"])
+        if path is None:
             return True
-        key, now = (scope["path"], record.status), time.monotonic()
+        key, now = (path, record.status), time.monotonic()
         if key in self._logged_at and now - self._logged_at[key] < POLL_LOG_SECONDS:
             self._unlogged[key] += 1
             return False

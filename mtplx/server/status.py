@@ -1,21 +1,14 @@
-"""The routes that describe the server: its models, health and statistics, and the page."""
+"""The routes that describe the server: its models, health and statistics."""
 
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from mtplx.server.endpoint import json_response
 from mtplx.server.models import ServedModel
 from mtplx.server.protocol import Json
 from mtplx.server.service import Service
-
-PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
-)
 
 
 def model_entry(served: ServedModel) -> Json:
@@ -49,7 +42,6 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
         "backend": model.platform.name,
         "tuned": model.profile is not None,
     }
-    page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
 
     def current_health() -> Json:
         failure = service.engine_thread.failure
@@ -83,7 +75,3 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
             "profile": model.profile and model.profile.to_dict(),
             "models": list(map(_model_stats, service.models)),
         }
-
-    @app.api_route("/", methods=["GET", "HEAD"])
-    async def get_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": PAGE_POLICY})
