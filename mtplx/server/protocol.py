@@ -154,8 +154,6 @@ class ProtocolHandler(ABC):
         grammar, schema = extensions.grammar, extensions.json_schema
         self.overrides["grammar"] = Grammar("gbnf", grammar) if grammar else None
         self.overrides["json_schema"] = None if schema is None else schema_grammar(schema)
-        if body.get("seed") == -1:  # llama.cpp's way to ask for a random one
-            self.overrides["seed"] = None
         for key, value in (extensions.speculative or {}).items():
             if key not in SPECULATIVE_KEYS:
                 raise OptionError(

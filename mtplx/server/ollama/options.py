@@ -40,8 +40,6 @@ class Options(pydantic.BaseModel):
             settings["repetition_penalty"] = settings.pop("repeat_penalty")
         if self.repeat_last_n == 0:
             settings["repetition_penalty"] = 1.0
-        if self.seed == -1:  # asks for a random one
-            settings["seed"] = None
         return settings
 
 

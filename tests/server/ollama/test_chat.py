@@ -125,7 +125,7 @@ def test_a_keep_alive_line_is_an_empty_chunk(llama):
     ("options", "expected"),
     [
         ({"num_predict": 7, "top_k": 40.0}, {"max_tokens": 7, "top_k": 40}),
-        ({"num_predict": -1, "seed": -1}, {}),
+        ({"num_predict": -1, "seed": -1}, {"seed": -1}),
         ({"num_predict": -2, "stop": None, "num_ctx": 512, "use_mmap": True}, {}),
         ({"temperature": 0, "seed": 0}, {"temperature": 0, "seed": 0}),
         ({"stop": ["a"], "min_p": 0.1}, {"stop": ["a"], "min_p": 0.1}),
