@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from mtplx.background.client import NO_ANSWER, ServerError, ServerGone, request
+from mtplx.background.messages import ModelInfo, ReplyRequest
 from mtplx.background.registry import RunningServer
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.machine import Machine
@@ -20,28 +21,34 @@ from mtplx.settings.config_file import read_config
 from mtplx.settings.precedence import merge
 from mtplx.settings.schema import GenerationSettings, ModelSettings
 from mtplx.stats import Piece
-from mtplx.types import ContextError, Grammar, Message, MtplxError, OptionError
+from mtplx.types import ContextError, Grammar, MtplxError, OptionError
 
 log = logging.getLogger(__name__)
 
 LOAD_SECONDS = 600  # the server may first have to wait for memory, and load the model
 REPLY_SECONDS = 120  # of silence; a reply that waits has a keep-alive line every few seconds
-_PIECE = TypeAdapter(Piece)
+_PIECE, _INFO = TypeAdapter(Piece), TypeAdapter(ModelInfo)
 
 
 class RemoteModel:
     def __init__(self, server: RunningServer, name: str, settings: GenerationSettings) -> None:
         """The server loads the model if need be, and checks the settings."""
         self.server, self.name, self._summary = server, name, ""
-        given = settings.given()
-        self._settings = {k: asdict(v) if isinstance(v, Grammar) else v for k, v in given.items()}
-        with self._post("open", {}, LOAD_SECONDS) as response:
-            self.advice: str | None = json.load(response)["advice"]
+        self._settings = settings
+        self.info = self.check(GenerationSettings())
 
-    def stream(
-        self, prompt: str | Sequence[Message], raw: bool = False
-    ) -> Generator[Piece, None, None]:
-        with self._post("stream", {"prompt": prompt, "raw": raw}, REPLY_SECONDS) as response:
+    def check(self, changes: GenerationSettings) -> ModelInfo:
+        with self._post("open", changes, {}, LOAD_SECONDS) as response:
+            return _INFO.validate_python(json.load(response))
+
+    def stream(self, request: ReplyRequest) -> Generator[Piece, None, None]:
+        fields = {
+            "prompt": request.prompt,
+            "raw": request.raw,
+            "system": request.system,
+            "reasoning_effort": request.reasoning_effort,
+        }
+        with self._post("stream", request.changes, fields, REPLY_SECONDS) as response:
             for line in response:
                 if not line.endswith(b"\n"):
                     break
@@ -60,8 +67,12 @@ class RemoteModel:
         return self._summary
 
     @contextlib.contextmanager
-    def _post(self, route: str, fields: dict[str, Any], timeout: float) -> Iterator[HTTPResponse]:
-        body = {"model": self.name, "settings": self._settings, **fields}
+    def _post(
+        self, route: str, changes: GenerationSettings, fields: dict[str, Any], timeout: float
+    ) -> Iterator[HTTPResponse]:
+        given = merge(GenerationSettings, self._settings, changes).given()
+        settings = {k: asdict(v) if isinstance(v, Grammar) else v for k, v in given.items()}
+        body = {"model": self.name, "settings": settings, **fields}
         gone = ServerGone(f"The server at {self.server.url} has stopped answering.")
         if not self.server.is_alive():  # another program may have its port by now
             raise gone

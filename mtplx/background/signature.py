@@ -11,7 +11,7 @@ from mtplx.settings.schema import LoadSettings, ModelSettings
 from mtplx.settings.sources import flag
 from mtplx.types import MODEL_DRAFTERS, MTP
 
-ROUTES = "/mtplx/v1"  # private to `run` and `chat`; a change in their bodies needs a new number
+ROUTES = "/mtplx/v2"  # private to `run` and `chat`; a change in their bodies needs a new number
 KERNEL_VARIABLES = ("MTPLX_KERNELS", "MTPLX_THREADS", "MLX_ENABLE_TF32")
 
 

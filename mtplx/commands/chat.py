@@ -1,54 +1,56 @@
 """The `mtplx chat` command."""
 
-import contextlib
-import sys
-from typing import Any
-
-import click
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from mtplx.commands import shared
-from mtplx.commands.replies import local_flag, open_source, print_reply
-from mtplx.stats import Result
-from mtplx.types import ContextError, Message
+from mtplx.commands.reply_options import make_printer, reply_options
+from mtplx.terminal.text import is_interactive
 
+if TYPE_CHECKING:
+    from mtplx.terminal.printer import Printer
 
-def _as_message(reply: Result) -> Message:
-    content = reply.answer.lstrip() if reply.reasoning else reply.answer
-    return {"role": "assistant", "content": content, "reasoning_content": reply.reasoning.strip()}
+log = logging.getLogger(__name__)
 
 
 @shared.command(*shared.MODEL_SETTINGS)
-@click.option("--system", metavar="TEXT", help="A system prompt.")
-@local_flag
+@reply_options
+@shared.model_argument
 @shared.on_rank_zero
-def chat(system: str | None, local: bool, **given: Any) -> None:
-    """Talk in the terminal. /clear starts again, Ctrl-C stops a reply, /exit or Ctrl-D leaves."""
-    from mtplx.background.client import ServerError
+def chat(
+    system: str | None,
+    plain: bool,
+    quiet: bool,
+    verbose: bool,
+    history: bool,
+    local: bool,
+    **given: Any,
+) -> None:
+    """Talk in the terminal. /help lists the commands, and Ctrl-C stops a reply."""
+    start_chat(given, make_printer(plain, quiet, verbose), system, local, history)
 
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (line editing for input)
+
+def start_chat(
+    given: Mapping[str, Any],
+    printer: "Printer",
+    system: str | None,
+    local: bool,
+    keeps_history: bool,
+) -> None:
+    from mtplx.commands.replies import open_source
+    from mtplx.terminal.conversation import Conversation
+    from mtplx.terminal.session import Session
+
     source = open_source(given, local, is_conversation=True)
-    initial_history: list[Message] = [{"role": "system", "content": system}] if system else []
-    history = initial_history
-    click.echo(f"{source.name}. /clear starts again; /exit leaves.", err=True)
-    while True:
-        try:
-            line = input("> " if interactive else "").strip()
-        except EOFError:
-            return
-        if line in ("/exit", "/quit"):
-            return
-        if line == "/clear":
-            history = initial_history
-        elif line:
-            messages = [*history, {"role": "user", "content": line}]
-            try:
-                history = [*messages, _as_message(print_reply(source, messages))]
-            except KeyboardInterrupt:
-                click.echo("\nStopped. That turn is forgotten.", err=True)
-            except ContextError as error:
-                click.echo(f"{error} /clear starts again.", err=True)
-            except ServerError as error:
-                click.echo(f"{error} That turn is forgotten.", err=True)
+    session = Session(source, printer, Conversation(system))
+    if is_interactive():
+        from mtplx.terminal import interactive
+
+        log.info("Chatting with %s. /help lists the commands; /bye leaves.", source.name)
+        interactive.talk(session, keeps_history)
+    else:
+        from mtplx.terminal import line_by_line
+
+        log.info("%s. /clear starts again; /exit leaves.", source.name)
+        line_by_line.talk(session)

@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from mtplx.terminal.text import printable as printable
+
 HEADINGS = {
     "tok_s": "tok/s",
     "tokens_per_forward": "tokens/forward",
@@ -36,11 +36,6 @@ FORMATS = {
     "decode_s": "{:.2f} s",
     "wait_ratio": "{:.2f}x",
 }
-
-
-def printable(text: str) -> str:
-    """Replace control characters, so that a model or a file cannot control the terminal."""
-    return _CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text
 
 
 def print_json(value: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import pydantic
 from fastapi import FastAPI, Response
 
+from mtplx.background.messages import ModelInfo
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.engine.grammar.validation import compile_budget
 from mtplx.load_config import LoadConfig
@@ -36,6 +37,8 @@ class Body(pydantic.BaseModel):
     settings: Json
     prompt: str | Entries[Json] = ""
     raw: bool = False
+    system: str | None = None
+    reasoning_effort: str | None = None
 
 
 class GrammarBody(pydantic.BaseModel):
@@ -53,7 +56,7 @@ class Pieces(ProtocolHandler):
         for name in given.keys() & GRAMMAR_SETTINGS:
             given[name] = validated(GrammarBody, {"grammar": given[name]}).grammar
         self.settings = from_request(given, flag)
-        self.prompt = []  # `Model.encode` takes the body's own
+        self.prompt = []  # `Model.job_for` takes the body's own
 
     def use(self, model: Model) -> None:
         self.source = model
@@ -89,14 +92,21 @@ class Pieces(ProtocolHandler):
         return [json.dumps(self.error(failure)) + "\n"]
 
 
-async def _send_advice(call: Call, advice: str | None) -> Response:
-    return json_response({"advice": advice})
+async def _send_info(call: Call, info: ModelInfo) -> Response:
+    return json_response(pydantic.TypeAdapter(ModelInfo).dump_python(info, mode="json"))
 
 
 def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
     assert isinstance(handler, Pieces)
     handler.use(model)
-    job = model.new_job(model.encode(handler.body.prompt, handler.body.raw), handler.options)
+    body = handler.body
+    job = model.job_for(
+        body.prompt,
+        handler.options,
+        raw=body.raw,
+        system=body.system,
+        reasoning_effort=body.reasoning_effort,
+    )
     return [[Choice(handler, job)]]
 
 
@@ -124,17 +134,17 @@ def add_terminal_routes(app: FastAPI, service: Service) -> None:
         "models": {name: _signature(config) for name, config in configs.items()},
     }
 
-    def check(model: Model, handler: ProtocolHandler) -> str | None:
-        """Refuse what a new load would refuse. Returns the advice that it would print."""
+    def check(model: Model, handler: ProtocolHandler) -> ModelInfo:
+        """Refuse what a new load would refuse."""
         assert isinstance(handler, Pieces)
         if _state_of_files(model.load_config) != files_at_start[model.name]:
             raise ModelError(f"The files of {model.name} have changed since the server started.")
         handler.use(model)
-        return model.advice(handler.options)
+        return ModelInfo.of(model, handler.options)
 
     @app.get(f"{ROUTES}/models")
     async def list_signatures() -> Any:
         return offer
 
-    app.post(f"{ROUTES}/open")(endpoint(service, Pieces, check, _send_advice))
+    app.post(f"{ROUTES}/open")(endpoint(service, Pieces, check, _send_info))
     app.post(f"{ROUTES}/stream")(endpoint(service, Pieces, _prepare, generate))

@@ -27,3 +27,10 @@ def test_chat_keeps_and_clears_its_history(cli, checkpoint, monkeypatch):
         ["system", "user", "assistant", "user"],
         ["system", "user"],
     ]
+
+
+def test_a_script_gets_the_text_as_written_and_the_full_statistics(cli, checkpoint):
+    flags = checkpoint(), "--max-tokens", 4, "--seed", 1
+    done = cli("chat", *flags, input="/help\n/no_think Hi\n/bye\nHi\n")
+    assert done.stdout == cli("run", *flags, "/no_think Hi").stdout
+    assert done.stderr.count("speculation:") == 1 and "Each line is a message" in done.stderr

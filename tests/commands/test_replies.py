@@ -12,13 +12,15 @@ import pytest
 
 from mtplx.background import running_servers
 from mtplx.background.listener import bind
+from mtplx.background.messages import ReplyRequest
 from mtplx.background.registry import Registration, RunningServer
 from mtplx.background.remote import find_model
 from mtplx.background.signature import ROUTES
-from mtplx.commands.replies import open_source, print_reply
+from mtplx.commands.replies import open_source
 from mtplx.settings.config_file import store_profile
 from mtplx.settings.profiles import Profile
 from mtplx.settings.schema import ModelSettings
+from mtplx.terminal.printer import Printer
 from tests.support.scripted import say, server_process
 
 KEY = "sk-é"
@@ -173,12 +175,12 @@ def test_a_server_that_does_not_answer_is_passed_over(run, tmp_path, monkeypatch
     assert "speculation:" in done.stderr
 
 
-def test_a_conversation_goes_on_after_its_server_has_stopped(server, monkeypatch, capsys):
+def test_a_conversation_goes_on_after_its_server_has_stopped(server, monkeypatch, caplog):
     source = open_source({"model": str(server.folder), "seed": 1, "max_tokens": 6}, False, True)
-    first = print_reply(source, "Hello")
+    first = Printer().print_reply(source, ReplyRequest("Hello"))
     monkeypatch.setattr(RunningServer, "is_alive", lambda server: False)
-    assert print_reply(source, "Hello").tokens == first.tokens
-    assert "has stopped answering. The model is loaded here" in capsys.readouterr().err
+    assert Printer().print_reply(source, ReplyRequest("Hello")).tokens == first.tokens
+    assert "has stopped answering. The model is loaded here" in caplog.text
 
 
 def test_the_command_imports_no_model_code(server):

@@ -1,0 +1,40 @@
+"""What `run` and `chat` ask of a model and learn about it, here or through a server."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING
+
+from mtplx.settings.schema import GenerationSettings
+from mtplx.types import Message, Options
+
+if TYPE_CHECKING:
+    from mtplx.model import Model
+
+
+@dataclass(frozen=True)
+class ReplyRequest:
+    prompt: str | Sequence[Message]
+    _: KW_ONLY
+    raw: bool = False
+    system: str | None = None
+    reasoning_effort: str | None = None
+    changes: GenerationSettings = field(default_factory=GenerationSettings)  # over the command's
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    options: Options
+    advice: str | None
+    context_window: int
+    has_reasoning: bool
+    has_reasoning_switch: bool
+
+    @classmethod
+    def of(cls, model: "Model", options: Options) -> "ModelInfo":
+        return cls(
+            options=options,
+            advice=model.advice(options),
+            context_window=model.context_window,
+            has_reasoning=bool(model.tokenizer.wrapped.has_thinking),
+            has_reasoning_switch=model.chat_format.has_reasoning_switch,
+        )

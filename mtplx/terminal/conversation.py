@@ -1,0 +1,58 @@
+"""The turns of a chat, and the settings that the user has changed during it."""
+
+import json
+from dataclasses import dataclass, field
+
+from mtplx.background.messages import ReplyRequest
+from mtplx.settings.precedence import merge
+from mtplx.settings.schema import GenerationSettings
+from mtplx.types import Message
+
+
+@dataclass(frozen=True)
+class Turn:
+    question: str
+    answer: str
+    reasoning: str
+
+    def messages(self) -> list[Message]:
+        content = self.answer.lstrip() if self.reasoning else self.answer
+        return [
+            {"role": "user", "content": self.question},
+            {"role": "assistant", "content": content, "reasoning_content": self.reasoning.strip()},
+        ]
+
+
+@dataclass
+class Conversation:
+    system: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    reasoning_effort: str | None = None
+    changes: dict[str, GenerationSettings] = field(default_factory=dict)  # the newest is last
+
+    def messages(self) -> list[Message]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return [*opening, *(message for turn in self.turns for message in turn.messages())]
+
+    def settings(self) -> GenerationSettings:
+        return merge(GenerationSettings, *self.changes.values())
+
+    def request(self, question: str) -> ReplyRequest:
+        messages = [*self.messages(), {"role": "user", "content": question}]
+        return ReplyRequest(
+            messages, reasoning_effort=self.reasoning_effort, changes=self.settings()
+        )
+
+    def as_json(self, model: str) -> str:
+        """The body of a request to /v1/chat/completions."""
+        body = {"model": model, "messages": self.messages()}
+        return json.dumps(body, indent=2, ensure_ascii=False) + "\n"
+
+    def as_markdown(self, model: str) -> str:
+        parts = [f"# Chat with {model}"]
+        for message in self.messages():
+            parts.append(f"## {message['role'].title()}")
+            if reasoning := message.get("reasoning_content"):
+                parts.append("\n".join(f"> {line}".rstrip() for line in reasoning.split("\n")))
+            parts.append(message["content"].rstrip())
+        return "\n\n".join(parts) + "\n"
