@@ -1,7 +1,7 @@
 """What `run` and `chat` ask of a model and learn about it, here or through a server."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 from mtplx.settings.schema import GenerationSettings
@@ -9,6 +9,9 @@ from mtplx.types import Message, Options
 
 if TYPE_CHECKING:
     from mtplx.model import Model
+
+# Settings that go over the command's own. A later one wins.
+Changes = Sequence[GenerationSettings]
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class ReplyRequest:
     raw: bool = False
     system: str | None = None
     reasoning_effort: str | None = None
-    changes: GenerationSettings = field(default_factory=GenerationSettings)  # over the command's
+    changes: Changes = ()
 
 
 @dataclass(frozen=True, kw_only=True)

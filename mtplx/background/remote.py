@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from mtplx.background.client import NO_ANSWER, ServerError, ServerGone, request
-from mtplx.background.messages import ModelInfo, ReplyRequest
+from mtplx.background.messages import Changes, ModelInfo, ReplyRequest
 from mtplx.background.registry import RunningServer
 from mtplx.background.signature import ROUTES, load_signature
 from mtplx.machine import Machine
@@ -35,9 +35,9 @@ class RemoteModel:
         """The server loads the model if need be, and checks the settings."""
         self.server, self.name, self._summary = server, name, ""
         self._settings = settings
-        self.info = self.check(GenerationSettings())
+        self.info = self.check(())
 
-    def check(self, changes: GenerationSettings) -> ModelInfo:
+    def check(self, changes: Changes) -> ModelInfo:
         with self._post("open", changes, {}, LOAD_SECONDS) as response:
             return _INFO.validate_python(json.load(response))
 
@@ -68,9 +68,9 @@ class RemoteModel:
 
     @contextlib.contextmanager
     def _post(
-        self, route: str, changes: GenerationSettings, fields: dict[str, Any], timeout: float
+        self, route: str, changes: Changes, fields: dict[str, Any], timeout: float
     ) -> Iterator[HTTPResponse]:
-        given = merge(GenerationSettings, self._settings, changes).given()
+        given = merge(GenerationSettings, self._settings, *changes).given()
         settings = {k: asdict(v) if isinstance(v, Grammar) else v for k, v in given.items()}
         body = {"model": self.name, "settings": settings, **fields}
         gone = ServerGone(f"The server at {self.server.url} has stopped answering.")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from mtplx import cluster
 from mtplx.background import running_servers
 from mtplx.background.client import ServerGone
-from mtplx.background.messages import ModelInfo, ReplyRequest
-from mtplx.commands import shared
-from mtplx.settings.schema import GenerationSettings, ModelSettings
+from mtplx.background.messages import Changes, ModelInfo, ReplyRequest
+from mtplx.commands.local_source import LocalSource
+from mtplx.settings.schema import ModelSettings
 from mtplx.settings.sources import from_flags
 from mtplx.terminal.source import Pieces, ReplySource
 
@@ -18,31 +18,6 @@ if TYPE_CHECKING:
     from mtplx.background.remote import RemoteModel
 
 log = logging.getLogger(__name__)
-
-
-class LocalSource:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        self._model, self._summary = shared.load(given, advise=False), ""
-        self.name, self.info = self._model.name, self.check(GenerationSettings())
-
-    def check(self, changes: GenerationSettings) -> ModelInfo:
-        return ModelInfo.of(self._model, self._model.options_for(changes))
-
-    def stream(self, request: ReplyRequest) -> Pieces:
-        model, changes = self._model, request.changes
-        for piece in model.stream(
-            request.prompt,
-            raw=request.raw,
-            system=request.system,
-            reasoning_effort=request.reasoning_effort,
-            **changes.given(),
-        ):
-            if piece.result:
-                self._summary = model.summary(piece.result, model.options_for(changes))
-            yield piece
-
-    def summary(self) -> str:
-        return self._summary
 
 
 class ServerSource:
@@ -53,7 +28,7 @@ class ServerSource:
         self._given, self.name, self.info = given, model.name, model.info
         log.info("Using the server at %s. --local loads a copy.", model.server.url)
 
-    def check(self, changes: GenerationSettings) -> ModelInfo:
+    def check(self, changes: Changes) -> ModelInfo:
         try:
             return self._source.check(changes)
         except ServerGone as error:

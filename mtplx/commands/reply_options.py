@@ -4,12 +4,15 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mtplx.commands import shared
+from mtplx.files import suggestion
+from mtplx.terminal.text import is_interactive
 from mtplx.types import OptionError
 
 if TYPE_CHECKING:
@@ -36,21 +39,48 @@ _OPTIONS = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    system: str | None
+    plain: bool
+    quiet: bool
+    verbose: bool
+    history: bool
+    local: bool
+
+    def printer(self, hides_text: bool = False) -> "Printer":
+        from mtplx.terminal.printer import Printer
+
+        return Printer(
+            plain=self.plain, quiet=self.quiet, verbose=self.verbose, hides_text=hides_text
+        )
+
+
 def reply_options(command: Command) -> Command:
+    """Add the options above. The command gets them together, as `options`."""
+
+    @functools.wraps(command)
+    def with_options(**arguments: Any) -> None:
+        options = ReplyOptions(
+            **{each.name: arguments.pop(each.name) for each in fields(ReplyOptions)}
+        )
+        if options.quiet and options.verbose:
+            raise OptionError("--quiet and --verbose are opposites. Keep one.")
+        _limit_notes(options)
+        command(options=options, **arguments)
+
+    decorated: Command = with_options
     for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+        decorated = option(decorated)
+    return decorated
 
 
-def make_printer(plain: bool, quiet: bool, verbose: bool) -> "Printer":
-    """--quiet also turns the log's notes off. Warnings and errors are still printed."""
-    from mtplx.terminal.printer import Printer
-
-    if quiet and verbose:
-        raise OptionError("--quiet and --verbose are opposites. Keep one.")
-    if quiet:
+def _limit_notes(options: ReplyOptions) -> None:
+    """Warnings and errors are always printed."""
+    if options.quiet:
         logging.getLogger("mtplx").setLevel(logging.WARNING)
-    return Printer(plain=plain, quiet=quiet, verbose=verbose)
+    elif is_interactive() and not options.verbose:  # notes on prefix cache misses are for logs
+        logging.getLogger("mtplx.engine.caching").setLevel(logging.WARNING)
 
 
 def model_and_prompt_arguments(command: Command) -> Command:
@@ -74,12 +104,11 @@ def model_and_prompt_arguments(command: Command) -> Command:
 
 def _starts_with_model(words: Sequence[str], model_flag: str | None) -> bool:
     if len(words) < 2:
-        return bool(words) and model_flag is None and _is_at_hand(words[0])
+        return bool(words) and model_flag is None and _is_lone_model(words[0])
     if model_flag is not None:
         raise OptionError(
             "With --model, the one argument is the prompt. Put a prompt of several words in quotes."
         )
-    from mtplx.files import suggestion
     from mtplx.models.files.packs import is_hub_id
 
     first = words[0]
@@ -90,6 +119,15 @@ def _starts_with_model(words: Sequence[str], model_flag: str | None) -> bool:
     raise OptionError(
         f"Unknown model {first!r}: the first of several arguments is the model.{advice}"
     )
+
+
+def _is_lone_model(word: str) -> bool:
+    """A word that is nearly a pack's name is a prompt, which the user may not have meant."""
+    if _is_at_hand(word):
+        return True
+    if word.split() == [word] and (advice := suggestion(word, _pack_names())):
+        log.info("%s is not a model's name, so it is the prompt.%s", word, advice)
+    return False
 
 
 def _pack_names() -> list[str]:

@@ -3,7 +3,6 @@
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -12,7 +11,7 @@ from mtplx import cluster
 from mtplx.commands import shared
 from mtplx.commands.chat import start_chat
 from mtplx.commands.output import print_json
-from mtplx.commands.reply_options import make_printer, model_and_prompt_arguments, reply_options
+from mtplx.commands.reply_options import ReplyOptions, model_and_prompt_arguments, reply_options
 from mtplx.stats import Result
 from mtplx.terminal import piped
 from mtplx.terminal.text import is_interactive
@@ -39,12 +38,7 @@ def run(
     names_model: bool,
     raw: bool,
     stdin: bool | None,
-    system: str | None,
-    plain: bool,
-    quiet: bool,
-    verbose: bool,
-    history: bool,
-    local: bool,
+    options: ReplyOptions,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -55,18 +49,16 @@ def run(
     from mtplx.background.messages import ReplyRequest
     from mtplx.commands.replies import open_source
 
-    printer = make_printer(plain, quiet, verbose)
-    if raw and system:
+    if raw and options.system:
         raise OptionError("--raw skips the chat template, which --system needs. Keep one.")
     if names_model and prompt is None and is_interactive() and not (raw or as_json):
-        return start_chat(given, printer, system, local, history)
+        return start_chat(options, given)
     whole_prompt = _begin_reading(prompt, raw, stdin)
-    source = open_source(given, local, is_conversation=False)
-    request = ReplyRequest(whole_prompt(), raw=raw, system=system or None)
+    source = open_source(given, options.local, is_conversation=False)
+    request = ReplyRequest(whole_prompt(), raw=raw, system=options.system or None)
+    result = options.printer(hides_text=as_json).print_reply(source, request)
     if as_json:
-        print_json(_as_json(replace(printer, hides_text=True).print_reply(source, request)))
-    else:
-        printer.print_reply(source, request)
+        print_json(_as_json(result))
 
 
 def _begin_reading(prompt: str | None, raw: bool, stdin: bool | None) -> Callable[[], str]:

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, field
 
 from mtplx.background.messages import ReplyRequest
-from mtplx.settings.precedence import merge
 from mtplx.settings.schema import GenerationSettings
 from mtplx.types import Message
 
@@ -34,14 +33,10 @@ class Conversation:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         return [*opening, *(message for turn in self.turns for message in turn.messages())]
 
-    def settings(self) -> GenerationSettings:
-        return merge(GenerationSettings, *self.changes.values())
-
     def request(self, question: str) -> ReplyRequest:
         messages = [*self.messages(), {"role": "user", "content": question}]
-        return ReplyRequest(
-            messages, reasoning_effort=self.reasoning_effort, changes=self.settings()
-        )
+        changes = list(self.changes.values())
+        return ReplyRequest(messages, reasoning_effort=self.reasoning_effort, changes=changes)
 
     def as_json(self, model: str) -> str:
         """The body of a request to /v1/chat/completions."""

@@ -1,13 +1,13 @@
 """A reply on a terminal: its reasoning dimmed, and its answer as Markdown while it streams."""
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 
 from mtplx.stats import Piece
+from mtplx.terminal.interrupts import interrupt_deferred
 from mtplx.terminal.layout import Frame, Layout, MarkdownLayout, ReasoningLayout
 from mtplx.terminal.screen import Screen, keys_hidden
 from mtplx.terminal.text import without_controls
@@ -29,7 +29,7 @@ class LiveReply:
         self._spinner.start()
 
     def add(self, piece: Piece) -> None:
-        with _interrupt_deferred():
+        with interrupt_deferred():  # half a frame would lose rows
             self._extend(ReasoningLayout, piece.reasoning, REASONING_HEADING)
             self._extend(MarkdownLayout, piece.answer)
             if self._layout and (started := time.monotonic()) >= self._next_frame:
@@ -39,7 +39,7 @@ class LiveReply:
                 self._next_frame = ended + min(max(pause, MIN_PAUSE_SECONDS), MAX_PAUSE_SECONDS)
 
     def end(self) -> None:
-        with _interrupt_deferred():
+        with interrupt_deferred():
             self._end_part()
 
     def _extend(
@@ -60,19 +60,6 @@ class LiveReply:
         self._spinner.stop()
         if self._layout:
             self._screen.draw(self._layout.frame(has_ended=True))
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect after the block. In the middle of a frame, it would lose rows."""
-    interrupts = []
-    previous = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if interrupts:
-        signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager

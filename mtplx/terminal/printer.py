@@ -45,8 +45,8 @@ class Printer:
     ) -> contextlib.AbstractContextManager[Show]:
         if self.hides_text:
             return contextlib.nullcontext(lambda piece: None)
-        changes = request.changes
-        has_grammar = source.info.options.grammar or changes.grammar or changes.json_schema
+        sets_grammar = any(change.grammar or change.json_schema for change in request.changes)
+        has_grammar = sets_grammar or source.info.options.grammar
         if self.plain or request.raw or has_grammar or not can_draw():
             return _plain_reply()
         from mtplx.terminal.live import live_reply

@@ -1,9 +1,9 @@
 """The chat's /set command, which shows and changes sampling and speculation."""
 
 import re
-from dataclasses import replace
 
 from mtplx.settings import sources
+from mtplx.settings.precedence import merge
 from mtplx.settings.schema import ALIASES, SETTINGS, GenerationSettings
 from mtplx.terminal.session import Session
 from mtplx.terminal.text import note
@@ -44,15 +44,15 @@ def set_setting(session: Session, argument: str) -> None:
     changes = {key: old for key, old in conversation.changes.items() if key != name}
     if value.lower() != DEFAULT:
         changes[name] = sources.parse(GenerationSettings, {name: value})
-    session.source.check(replace(conversation, changes=changes).settings())
+    session.source.check(list(changes.values()))
     conversation.changes = changes
     note(f"{name} is now {value if name in changes else 'as it was at the start'}.")
 
 
 def _show_settings(session: Session) -> None:
-    changes = session.conversation.settings()
+    changes = list(session.conversation.changes.values())
     values = _main_values(session.source.check(changes).options)
-    for name, value in changes.given().items():
+    for name, value in merge(GenerationSettings, *changes).given().items():
         values.setdefault(name, getattr(value, "origin", value))  # a grammar is shown by its file
     for name, value in values.items():
         note(f"  {name:20}{value}")

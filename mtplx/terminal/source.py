@@ -3,8 +3,7 @@
 from collections.abc import Generator
 from typing import Protocol
 
-from mtplx.background.messages import ModelInfo, ReplyRequest
-from mtplx.settings.schema import GenerationSettings
+from mtplx.background.messages import Changes, ModelInfo, ReplyRequest
 from mtplx.stats import Piece
 
 Pieces = Generator[Piece, None, None]
@@ -14,7 +13,7 @@ class ReplySource(Protocol):
     name: str  # the model's
     info: ModelInfo  # with the command's own settings
 
-    def check(self, changes: GenerationSettings) -> ModelInfo:
+    def check(self, changes: Changes) -> ModelInfo:
         """The model with these settings over the command's. It raises if it cannot use them."""
 
     def stream(self, request: ReplyRequest) -> Pieces:

@@ -33,18 +33,18 @@ def test_run(cli, checkpoint):
 @pytest.fixture
 def asked(cli, llama, monkeypatch):
     """Runs the command with a model that is loaded already. Returns its --model and its prompt."""
-    seen, stream = {}, llama.stream
+    seen, job_for = {}, llama.job_for
 
     def load(given, advise):
         seen["model"] = given["model"]
         return llama
 
-    def record(prompt, **arguments):
+    def record(prompt, options, **arguments):
         seen["prompt"] = prompt
-        return stream(prompt, max_tokens=1, **arguments)
+        return job_for(prompt, llama.options(max_tokens=1), **arguments)
 
     monkeypatch.setattr(shared, "load", load)
-    monkeypatch.setattr(llama, "stream", record)
+    monkeypatch.setattr(llama, "job_for", record)
 
     def run(*arguments, input=None):
         cli("run", *arguments, input=input)
@@ -101,6 +101,11 @@ def test_a_folder_and_an_installed_model_by_position(asked, checkpoint, tmp_path
 )
 def test_mistakes_in_the_arguments(cli, arguments, cause):
     assert cause in cli("run", *arguments, code=1).stderr
+
+
+def test_a_word_that_is_nearly_a_packs_name_gets_a_note(asked, caplog):
+    assert asked("qwen3.5:4b") == (None, "qwen3.5:4b")
+    assert "so it is the prompt. Did you mean qwen" in caplog.text
 
 
 def test_quiet_prints_only_the_reply(cli, checkpoint):

@@ -132,7 +132,8 @@ def test_the_commands_change_the_conversation(terminal, saved, tmp_path):
 
 
 def test_set_changes_sampling_and_speculation(terminal):
-    chat = terminal("chat", "--temperature", 0.25, columns=400)
+    chat = terminal("chat", "--temperature", 0.25, "--seed", 5, columns=400)
+    chat.send("/set seed -1")
     chat.send("/set max-tokens 4")
     chat.send("/set parameter generation_mode=ar")
     assert re.search(r"\nabcd\n4 tokens .* cut off at the token limit$", chat.send(say("abcdef")))
@@ -141,7 +142,9 @@ def test_set_changes_sampling_and_speculation(terminal):
     assert "--experimental" in chat.send("/set depth 7")
     assert "Did you mean temperature?" in chat.send("/set temprature 1")
     assert "not a setting here" in chat.send("/set head a/b")
-    assert re.search(r"temperature +0.25\n.*max_tokens +4\n", chat.send("/set"), re.DOTALL)
+    assert re.search(
+        r"temperature +0.25\n.*random\n +max_tokens +4\n", chat.send("/set"), re.DOTALL
+    )
     chat.send("/set max_tokens default")
     chat.send("/set depth 2")
     assert "\nabcdef\n" in chat.send("/retry") and "depth=2" in chat.send("/stats")
