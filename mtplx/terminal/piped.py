@@ -4,6 +4,7 @@ A script may leave standard input open and never write to it, and nothing tells 
 slow producer. So the wait for the first byte has a limit. Once text has begun, all of it is read.
 """
 
+import fcntl
 import io
 import logging
 import os
@@ -82,6 +83,8 @@ class PipedInput:
             return read_all()
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):  # a terminal, or a device such as /dev/null
+            return ""
+        if fcntl.fcntl(self._descriptor, fcntl.F_GETFL) & os.O_WRONLY:
             return ""
         position = os.lseek(self._descriptor, 0, os.SEEK_CUR)
         if position == 0:

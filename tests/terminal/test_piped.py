@@ -63,8 +63,9 @@ def test_an_endless_pipe_is_refused_at_the_limit(pipe, monkeypatch):
 
 def test_a_file_is_read_and_a_device_or_a_closed_input_is_not(tmp_path, monkeypatch):
     (tmp_path / "note").write_text("note")
-    for path, expected in ((tmp_path / "note", "note"), ("/dev/zero", "")):
-        with open(path) as stdin:
+    cases = (tmp_path / "note", "r", "note"), ("/dev/zero", "r", ""), (tmp_path / "log", "w", "")
+    for path, mode, expected in cases:
+        with open(path, mode) as stdin:
             monkeypatch.setattr(sys, "stdin", stdin)
             assert piped.PipedInput().read() == expected
     monkeypatch.setattr(sys, "stdin", None)
