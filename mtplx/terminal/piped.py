@@ -111,6 +111,9 @@ class PipedInput:
                 has_announced = True
             elif not data.write(os.read(self._descriptor, CHUNK_BYTES)):
                 break
+        # A producer may have failed. Programs often close a pipe unused, so logs do not say it.
+        if not data.tell() and sys.stderr.isatty():
+            log.info("Standard input is empty, so the prompt goes alone.")
         data.seek(0)
         return read_stream(data, NAME)
 

@@ -37,6 +37,13 @@ def test_text_that_has_begun_is_read_to_its_end(pipe, monkeypatch, caplog):
     assert piped.PipedInput().read() == "a\né"
 
 
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_person_is_told_of_an_empty_pipe(pipe, monkeypatch, caplog, is_watched):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_watched)
+    pipe.close()
+    assert piped.PipedInput().read() == "" and ("is empty" in caplog.text) == is_watched
+
+
 def test_a_socket_is_read_like_a_pipe(monkeypatch):
     ours, theirs = socket.socketpair()
     with ours, ours.makefile() as stdin:
