@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.requests import KEY
 from tests.support.scripted import say
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -46,6 +47,14 @@ window.fetch = async (path, options) => {
   }));
 };
 """
+
+
+def visit(tab, url):
+    """Open the page with the API key, in a tab that is on the server's origin."""
+    tab.evaluate("key => { sessionStorage['mtplx.key'] = key }", KEY)
+    tab.goto(url)
+    expect(tab.locator("#connection")).to_contain_text("Connected")
+    return tab
 
 
 def send(page, text):

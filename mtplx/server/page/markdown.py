@@ -7,6 +7,7 @@ from typing import Any
 import nh3
 import pygments
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline, newline
 from markdown_it.token import Token
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexer import Lexer
@@ -35,6 +36,7 @@ LANGUAGES = {
     *("toml", "typescript", "ts", "tsx", "xml", "yaml"),
 }
 MAX_HIGHLIGHTED_LENGTH, MAX_HIGHLIGHTED_LINE = 12_000, 300
+MAX_NESTING = 24  # each level of a list counts twice
 
 _FORMATTER = HtmlFormatter(nowrap=True, classprefix="code-")
 
@@ -44,6 +46,15 @@ class _Parser(MarkdownIt):
         """A link of any other kind stays text, and so does a relative one."""
         scheme, colon, _ = url.lower().partition(":")
         return bool(colon) and scheme in LINK_SCHEMES
+
+
+def _newline_with_indent(state: StateInline, silent: bool) -> bool:
+    """Small models often write code without a fence, so a paragraph's lines keep their indents."""
+    start = state.pos
+    is_newline = newline(state, silent)
+    if is_newline and not silent:
+        state.pending += state.src[start + 1 : state.pos]
+    return is_newline
 
 
 def _lexer(info: str) -> Lexer | None:
@@ -80,7 +91,11 @@ def _annotate(token: Token) -> None:
 
 
 # An image becomes a link. References are off because each use repeats an address of any length.
-_PARSER = _Parser("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+_PARSER = _Parser("js-default", {"html": False, "maxNesting": MAX_NESTING})
+_PARSER.disable(["image", "reference"])
+_PARSER.inline.ruler.at("newline", _newline_with_indent)
+_PARSER.add_render_rule("softbreak", lambda *_: "<br>")
+_PARSER.add_render_rule("hardbreak", lambda *_: "<br>")
 _PARSER.add_render_rule("fence", _code_block)
 _PARSER.add_render_rule("code_block", _code_block)
 _CLEANER = nh3.Cleaner(
@@ -94,6 +109,8 @@ _CLEANER = nh3.Cleaner(
 def render(text: str) -> str:
     """HTML in `text` stays text. The sanitiser is a second guard, behind the parser."""
     tokens = _PARSER.parse(text)
+    if any(token.level >= MAX_NESTING - 1 for token in tokens):  # the parser drops what is deeper
+        tokens = [Token("code_block", "code", 0, content=text, map=[0, 0])]
     for token in tokens:
         _annotate(token)
     return _CLEANER.clean(_PARSER.renderer.render(tokens, _PARSER.options, {}))

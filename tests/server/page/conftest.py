@@ -1,13 +1,11 @@
 """One browser and one scripted server for all tests of the page."""
 
-import json
-
 import pytest
 import tomli_w
 from playwright.sync_api import expect, sync_playwright
 
 from mtplx.settings.profiles import Profile
-from tests.support.browser import CHROMIUM, CONTEXT_WINDOW, GATE, QUIET
+from tests.support.browser import CHROMIUM, CONTEXT_WINDOW, GATE, QUIET, visit
 from tests.support.models import load
 from tests.support.requests import KEY
 from tests.support.scripted import server_process
@@ -33,54 +31,61 @@ def site(folder, checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def browser():
+def context():
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        context.add_init_script(GATE)
+        yield context
 
 
 @pytest.fixture(scope="package")
-def context(browser):
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    context.add_init_script(GATE)
-    return context
+def shared_tab(context, site):
+    """A new tab is a new process, so most tests take turns in this one."""
+    tab = context.new_page()
+    tab.goto(f"{site.url}/health")
+    return tab
 
 
 @pytest.fixture
-def visit(site, context):
-    """Opens the page in a new tab. Every test also checks that no script failed, that the content
-    security policy blocked nothing, and that no other host was asked."""
-    pages, faults = [], []
+def tab(shared_tab, site):
+    """The shared tab with nothing stored. Each test also checks that no script failed, that the
+    content security policy blocked nothing, and that no other host was asked."""
+    tab, faults, requests = shared_tab, [], []
 
     def note_violation(message):
         if "Content Security Policy" in message.text:
             faults.append(message.text)
 
-    def open_tab(path="/", key=KEY, prepare=lambda page: None):
-        page = context.new_page()
-        pages.append(page)
-        page.requests = []
-        page.on("request", lambda request: page.requests.append(request))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", note_violation)
-        if key:
-            page.add_init_script(f"sessionStorage['mtplx.key'] = {json.dumps(key)}")
-        prepare(page)
-        page.goto(site.url + path)
-        if key:
-            expect(page.locator("#connection")).to_contain_text("Connected")
-        return page
-
-    yield open_tab
-    addresses = [request.url.removeprefix("blob:") for page in pages for request in page.requests]
-    context.set_offline(False)
-    for page in pages:
-        page.evaluate("Storage.prototype.setItem = () => {}; localStorage.clear()")
-        page.close()
+    listeners = {
+        "request": lambda request: requests.append(request),
+        "pageerror": lambda error: faults.append(error),
+        "console": note_violation,
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.requests = requests
+    tab.set_viewport_size({"width": 900, "height": 600})
+    tab.emulate_media(color_scheme="light", reduced_motion="no-preference")
+    tab.evaluate("localStorage.clear(); sessionStorage.clear()")
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.context.set_offline(False)
+    tab.unroute_all(behavior="ignoreErrors")
+    tab.goto(f"{site.url}/health")
     assert not faults
-    assert all(address.startswith(site.url) for address in addresses)
+    assert all(request.url.removeprefix("blob:").startswith(site.url) for request in requests)
 
 
 @pytest.fixture
-def page(visit):
-    return visit()
+def page(tab, site):
+    return visit(tab, site.url)
+
+
+@pytest.fixture
+def other_tab(context, site):
+    with context.new_page() as other:
+        other.goto(f"{site.url}/health")
+        yield other

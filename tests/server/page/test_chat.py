@@ -167,6 +167,11 @@ def test_code_is_highlighted_and_copied_with_or_without_the_clipboard_api(page):
     assert page.evaluate("clipboard.readText()") == CODE
 
 
+def test_code_without_a_fence_keeps_its_indents(page):
+    code = "def f(x):\n    if x:\n        return 1"
+    assert ask(page, code).locator(".answer p").inner_text() == code
+
+
 def test_markup_from_the_model_or_the_user_stays_text(page):
     markup = "<img src=x onerror=document.title='run'><button id=send>Go</button>"
     reply = ask(page, f"{markup} [a](javascript:go()) ![b](/picture.png) *end*", question=markup)

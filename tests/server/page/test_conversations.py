@@ -5,12 +5,13 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.support.browser import IN_BROWSER, ask, ask_and_hold, finished, release
+from tests.support.browser import IN_BROWSER, ask, ask_and_hold, finished, release, visit
 
 pytestmark = IN_BROWSER
 
 FROZEN = json.loads((Path(__file__).parents[2] / "frozen/page-storage.json").read_text())
 STORE = "entries => Object.assign(localStorage, entries) && null"
+REFUSE_STORAGE = "Object.defineProperty(window, 'localStorage', {get() { throw new Error() }})"
 FILL_STORAGE = """() => {
   for (let size = 2 ** 22; size >= 1; size /= 2) {
     try {
@@ -48,7 +49,9 @@ def test_conversations_are_listed_reopened_and_deleted(page):
 
 def test_a_reload_in_mid_reply_keeps_what_had_arrived(page):
     expect(ask_and_hold(page, "So far #")).to_contain_text("So far")
+    page.fill("#prompt", "Unsent")
     page.reload()
+    expect(page.locator("#prompt")).to_have_value("Unsent")
     expect(page.locator(".answer")).to_have_text("So far #")
     expect(page.locator(".reply .ending")).to_contain_text("Unfinished")
 
@@ -91,16 +94,15 @@ def test_full_storage_is_reported_and_deleting_makes_room(page):
     expect(page.locator(".answer")).to_have_text("New.")
 
 
-def test_the_chat_works_with_storage_switched_off(visit):
-    refuse = "Object.defineProperty(window, 'localStorage', {get() { if (!window.isOver) throw new Error(); return sessionStorage }})"
-    page = visit(prepare=lambda page: page.add_init_script(refuse))
+def test_the_chat_works_with_storage_switched_off(other_tab, site):
+    other_tab.add_init_script(REFUSE_STORAGE)
+    page = visit(other_tab, site.url)
     expect(ask(page, "Here.")).to_contain_text("Here.")
     expect(page.locator("#notices")).to_contain_text("not saved")
-    page.evaluate("window.isOver = true")
 
 
-def test_two_tabs_share_conversations_and_overwrite_nothing(page, visit):
-    other = visit()
+def test_two_tabs_share_conversations_and_overwrite_nothing(page, other_tab, site):
+    other = visit(other_tab, site.url)
     ask(page, "One.")
     other.click("#conversations a")
     expect(other.locator(".answer")).to_have_text(["One."])

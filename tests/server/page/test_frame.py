@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import IN_BROWSER, REPEATING, ask, finished, poll, send
+from tests.support.browser import IN_BROWSER, REPEATING, ask, finished, poll, send, visit
 from tests.support.requests import KEY
 from tests.support.scripted import say
 
@@ -47,8 +47,9 @@ def tab_to(page, name, key="Tab"):
     pytest.fail(f"The keyboard does not reach {name}.")
 
 
-def test_the_key_is_asked_for_in_plain_words(visit):
-    page = visit(key=None)
+def test_the_key_is_asked_for_in_plain_words(tab, site):
+    page = tab
+    page.goto(site.url)
     expect(page.locator("#key-form")).to_contain_text("This server needs an API key")
     expect(page.locator("#key")).to_be_focused()
     page.keyboard.type("wröng 鍵\n")
@@ -92,14 +93,15 @@ def test_the_sweep_is_charted_and_totals_are_labelled(page):
     expect(page.locator("#acceptance")).to_contain_text("Token 1")
 
 
-def test_the_page_works_behind_a_path_prefix(visit):
+def test_the_page_works_behind_a_path_prefix(tab, site):
     asked = []
 
     def strip_prefix(route):
         asked.append(route.request.url)
         route.continue_(url=route.request.url.replace("/llm/", "/"))
 
-    page = visit("/llm/", prepare=lambda page: page.route("**/*", strip_prefix))
+    tab.route("**/*", strip_prefix)
+    page = visit(tab, f"{site.url}/llm/")
     expect(ask(page, "*Here*").locator("em")).to_have_text("Here")
     assert all("/llm/" in address for address in asked)
 

@@ -63,6 +63,12 @@ def test_other_code_is_left_plain(info, code):
     assert text_of(rendered) == code and "Send" not in rendered
 
 
+@pytest.mark.parametrize("marker", ["> ", "- ", "> 1. "])
+def test_deep_nesting_loses_no_text(marker):
+    for depth in range(markdown.MAX_NESTING + 2):
+        assert text_of(render(marker * depth + "deep")).endswith("deep")
+
+
 def test_tables_lists_and_line_ends():
     rendered = render("3. a\r\nb\r\n\r\n|x|\r\n|-:|\r\n|1|")
     assert 'start="3"' in rendered and "a<br>" in rendered

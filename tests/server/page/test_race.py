@@ -4,7 +4,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import IN_BROWSER, REPEATING, ask, completions
+from tests.support.browser import IN_BROWSER, REPEATING, ask, completions, send
 from tests.support.requests import HELLO, KEY
 from tests.support.scripted import say
 
@@ -32,17 +32,12 @@ def race(page, reply=REPEATING):
 
 def test_the_runs_are_alike_apart_and_unaided(page):
     ask(page, REPEATING)  # the prefix cache now has the race's prompt and reply
-    expect(page.locator(".answer p")).to_be_visible()
-    events = []
-    page.on("request", lambda request: events.append(request.url.rpartition("/")[2]))
     verdict = race(page)
     expect(verdict).to_contain_text("The words are the same.")
     assert verdict.locator(".ending").count() == 0
     plain, drafting = completions(page)[-2:]
     assert plain == {**drafting, "speculative": {"mode": "ar"}}
     assert plain["cache_prompt"] is False and isinstance(plain["seed"], int)
-    during = events[events.index("completions") :]
-    assert during[:6] == ["completions"] * 2 + ["stats"] + ["completions"] * 2 + ["stats"]
 
     expect(page.locator(".lane.done .answer")).to_have_text([REPEATING] * 2)
     without, with_drafts = page.locator(".lane").all()
@@ -75,16 +70,25 @@ def test_a_doubtful_race_says_so(page, site, fault):
     expect(race(page, "abcd")).to_contain_text(warning)
 
 
-def test_the_chat_waits_for_a_race_which_can_be_stopped(page):
-    page.route("**/completions", lambda route: None)  # never answered
+def test_nothing_else_is_asked_of_the_server_during_a_run(page):
+    def hold_the_plain_run(route):
+        if "Hello" in route.request.post_data:  # the warm-up
+            route.continue_()
+
+    ask(page, "*Stored*")
+    page.goto(page.url.partition("#")[0])  # so the conversation is yet to be rendered
+    page.route("**/completions", hold_the_plain_run)
     page.click("#race-tab")
-    page.click("#race-start")
-    page.click("#chat-tab")
-    page.fill("#prompt", "Hello")
-    page.click("#send")
+    with page.expect_request(lambda request: '"max_tokens":200' in (request.post_data or "")):
+        page.click("#race-start")
+    page.requests.clear()
+    page.click("#conversations a")
+    send(page, "Meanwhile")
     expect(page.locator("#notices")).to_contain_text("A race is being timed")
+    expect(page.locator(".answer")).to_have_text("*Stored*")
     page.click("#race-tab")
+    assert [request for request in page.requests if request.resource_type == "fetch"] == []
     page.click("#race-stop")
     expect(page.locator("#verdict")).to_have_text("The race was stopped.")
     expect(page.locator("#notices")).to_be_empty()
-    assert len(completions(page)) == 1
+    expect(page.locator(".answer em")).to_have_text("Stored")

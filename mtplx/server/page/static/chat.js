@@ -1,5 +1,6 @@
-// The open conversation, and the box in which messages are written.
+// The open conversation: drawing it, and sending its messages.
 
+import { setUnsentText, startComposer, unsentText } from "./composer.js";
 import { clearFailure, server, showFailure } from "./connection.js";
 import * as store from "./conversations.js";
 import { button, byId, setText } from "./dom.js";
@@ -17,7 +18,6 @@ const DAMAGED =
 /** Sends "change" when another conversation is opened, or the open one gets another id. */
 export const chat = Object.assign(new EventTarget(), { conversation: null });
 
-const prompt = byId("prompt");
 const views = new WeakMap(); // by message
 let running = null; // the exchange that is under way, and its conversation
 
@@ -70,16 +70,6 @@ export function remove(conversation) {
   store.remove(conversation);
 }
 
-function setPrompt(text) {
-  prompt.value = text;
-  fitPrompt();
-}
-
-function fitPrompt() {
-  prompt.style.height = "auto";
-  if (prompt.value) prompt.style.height = `${prompt.scrollHeight}px`;
-}
-
 /** Streams the reply to `messages` into the conversation. Returns what `running` held. */
 async function stream(conversation, messages) {
   const exchange = new Exchange();
@@ -109,7 +99,7 @@ async function ask(conversation, messages, typed = "") {
   const isUndone = isEmpty(reply) && !reply.timings;
   if (isUndone) {
     conversation.messages = before;
-    setPrompt([typed, prompt.value].filter(Boolean).join("\n\n"));
+    setUnsentText([typed, unsentText()].filter(Boolean).join("\n\n"));
   }
   if (conversation.messages.length) store.save(conversation);
   else store.remove(conversation);
@@ -124,47 +114,22 @@ function isFree() {
 }
 
 function send() {
-  const text = prompt.value;
+  const text = unsentText();
   if (!text.trim() || !isFree()) return;
   const isNew = !chat.conversation || chat.conversation.isDamaged;
   const conversation = isNew ? store.create(text) : chat.conversation;
-  setPrompt("");
+  setUnsentText("");
   ask(conversation, [...conversation.messages, { role: "user", text }], text);
 }
 
 function regenerate() {
   if (!isFree()) return;
-  prompt.focus();
+  byId("prompt").focus();
   ask(chat.conversation, chat.conversation.messages.slice(0, -1));
 }
 
-function startComposer() {
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    if (running) running.exchange.stop();
-    else send();
-  };
-  prompt.oninput = () => {
-    fitPrompt();
-    clearFailure();
-  };
-  prompt.onkeydown = (event) => {
-    // Safari reports the Enter that confirms an input method's text only by this key code.
-    const isComposing = event.isComposing || event.keyCode === 229;
-    if (event.key !== "Enter" || event.shiftKey || isComposing) return;
-    event.preventDefault();
-    send();
-  };
-  for (const example of byId("examples").children) {
-    example.onclick = () => {
-      setPrompt(example.textContent);
-      prompt.focus();
-    };
-  }
-}
-
 export function startChat() {
-  startComposer();
+  startComposer({ onEnter: send, onButton: () => (running ? running.exchange.stop() : send()) });
   startFollowing();
   byId("chat-view").onkeydown = (event) => {
     if (event.key === "Escape" && !event.isComposing) running?.exchange.stop();

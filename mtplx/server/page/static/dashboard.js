@@ -53,10 +53,10 @@ function sweep({ name, loaded, profile }) {
   const tune = `mtplx tune --model ${name}`;
   if (!profile && !loaded) return [note(`A sweep of ${name} appears here once it has been loaded.`)];
   if (!profile) return [note(`${name} is not tuned here. Run “${tune}”, and restart the server.`)];
-  const when = profile.tuned_at ? ` ${profile.tuned_at}` : "";
+  const when = profile.tuned_at ? ` on ${profile.tuned_at}` : "";
   const summary = note(
-    `★ Tuning chose depth ${profile.depth} with p-min ${profile.p_min}, ` +
-      `at ${times(profile.speedup)}. Measured${when} on this machine (${profile.chip}).`,
+    `★ Tuning chose depth ${profile.depth}, at ${times(profile.speedup)}. ` +
+      `Measured on this machine (${profile.chip})${when}.`,
   );
   const rows = sweepRows(profile);
   if (!rows.length) return [summary, note(`No sweep is stored. Run “${tune} --retune”.`)];
@@ -69,7 +69,7 @@ function acceptance(rates) {
   const rows = rates.slice(0, MAX_POSITIONS).map((value, index) => {
     return { label: `Token ${index + 1}`, value, text: percent(value) };
   });
-  return barChart("Acceptance rate by position in the draft", rows, 1);
+  return barChart("Acceptance rate of each draft token, if those before it were accepted", rows, 1);
 }
 
 function fillTiles(id, figures) {

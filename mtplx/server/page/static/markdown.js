@@ -10,7 +10,16 @@ const MIN_PAUSE_MS = 400;
 const waiting = new Set();
 let working = null;
 let pausedUntil = 0;
+let lastDuration = 0;
 
+/** One slow request alone is not counted, since the server loads its libraries on first use. */
+function pauseAfter(duration) {
+  const pause = Math.max(MIN_PAUSE_MS, PAUSE_FACTOR * Math.min(duration, lastDuration));
+  pausedUntil = performance.now() + pause;
+  lastDuration = duration;
+}
+
+/** Returns whether the server was reached. */
 async function renderOne(view) {
   const source = view.source();
   const started = performance.now();
@@ -23,14 +32,13 @@ async function renderOne(view) {
     else console.error(error); // the text stays as it is, unformatted
     return !error.isAboutConnection;
   }
-  const now = performance.now();
-  pausedUntil = now + Math.max(MIN_PAUSE_MS, PAUSE_FACTOR * (now - started));
+  pauseAfter(performance.now() - started);
   return true;
 }
 
 /** The view that asked last goes first, since that is the one at the end of the conversation. */
 function nextView() {
-  if (!server.stats || server.task === "race") return undefined;
+  if (!server.stats || server.task === "race" || document.hidden) return undefined;
   const isPaused = performance.now() < pausedUntil;
   return [...waiting].findLast((view) => !(view.isStreaming && isPaused));
 }
@@ -55,3 +63,4 @@ export function renderSoon(view) {
 export const renderingDone = () => working;
 
 server.addEventListener("update", resume);
+document.addEventListener("visibilitychange", resume);

@@ -11,6 +11,7 @@ import { lengthsOf, newReply, receive } from "./reply.js";
 import { requestFor } from "./settings.js";
 
 const WARM_UP = { messages: [{ role: "user", content: "Hello" }], max_tokens: 8 };
+const SETTLE_MS = 500;
 
 let controller = null;
 
@@ -31,11 +32,21 @@ async function time(request) {
   return run;
 }
 
+const isBusy = (stats) => stats.requests_running + stats.requests_waiting > 0;
+
+/** A request still counts as running for a moment after its last token. */
+async function settledStats() {
+  const stats = await requestJson("stats");
+  if (!isBusy(stats)) return stats;
+  await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
+  return requestJson("stats");
+}
+
 /** Whether the server has worked for anyone else between two readings of /stats. */
 function wasShared(before, after, runs) {
   const own = runs.reduce((sum, run) => sum + run.reply.timings.predicted_n, 0);
   const all = after.total.generated_tokens - before.total.generated_tokens;
-  return all !== own || after.requests_running + after.requests_waiting > 0;
+  return all !== own || isBusy(after);
 }
 
 async function measure() {
@@ -53,12 +64,12 @@ async function measure() {
   await renderingDone();
   await time({ ...plainRequest, ...WARM_UP });
   await time({ ...draftingRequest, ...WARM_UP });
-  const before = await requestJson("stats");
+  const before = await settledStats();
   say(line("Timing run 1 of 2, without speculation…", "working"));
   const plain = await time(plainRequest);
   say(line("Timing run 2 of 2, with speculation…", "working"));
   const drafting = await time(draftingRequest);
-  const isShared = wasShared(before, await requestJson("stats"), [plain, drafting]);
+  const isShared = wasShared(before, await settledStats(), [plain, drafting]);
   return { plain, drafting, isShared, seed: request.seed };
 }
 
@@ -81,7 +92,9 @@ function showVerdict({ plain, drafting, isShared, seed }) {
   if (!drafting.reply.timings.draft_n) {
     lines.push(line("No draft tokens were proposed, so both runs decoded plainly.", "ending"));
   }
-  const method = `One run each of ${plain.reply.model} with seed ${seed}, prefill included.`;
+  const method =
+    `Two runs of ${plain.reply.model} with seed ${seed}, ` +
+    "timed one after the other from request to last token, and replayed on one clock.";
   say(...lines, line(method, "muted"));
 }
 
@@ -90,7 +103,7 @@ function setRunning(isRunning) {
   const hadFocus = document.activeElement === byId(hidden);
   byId(shown).hidden = false;
   byId(hidden).hidden = true;
-  if (hadFocus) byId(shown).focus();
+  if (hadFocus) byId(shown).focus({ preventScroll: true });
   server.task = isRunning ? "race" : null;
 }
 
