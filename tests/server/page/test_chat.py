@@ -75,8 +75,10 @@ def test_a_failed_send_keeps_the_answer_and_the_message(page):
     page.fill("#prompt", "shorter")
     expect(page.locator("#notices")).to_be_empty()
 
-    page.context.set_offline(True)
+    page.evaluate("window.holdAt = 'drafts'")
     page.get_by_role("button", name="Regenerate").click()
+    expect(page.locator("[aria-busy=true] .answer")).to_contain_text("K")
+    release(page, is_broken=True)
     expect(page.locator("#notices")).to_contain_text("No new reply")
     expect(page.locator(".answer")).to_have_text(["Kept."])
 

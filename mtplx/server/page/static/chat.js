@@ -87,7 +87,10 @@ async function stream(conversation, messages) {
   return task;
 }
 
-/** If nothing of a reply arrives, the conversation is put back, and `typed` returns to the box. */
+/**
+ * If nothing of a reply arrives, the conversation is put back, and `typed` returns to the box.
+ * Without `typed` the reply replaces an earlier one, which any failure brings back.
+ */
 async function ask(conversation, messages, typed = "") {
   const before = conversation.messages;
   clearFailure();
@@ -96,7 +99,8 @@ async function ask(conversation, messages, typed = "") {
   if (isDeleted) return draw();
   clearFailure();
   const { reply } = exchange;
-  const isUndone = isEmpty(reply) && !reply.timings;
+  const hasNothing = isEmpty(reply) && !reply.timings;
+  const isUndone = hasNothing || (error && !typed);
   if (isUndone) {
     conversation.messages = before;
     setUnsentText([typed, unsentText()].filter(Boolean).join("\n\n"));

@@ -7,6 +7,7 @@ import * as storage from "./storage.js";
 const PREFIX = "mtplx.conversation.";
 const FORMAT = 1;
 const TITLE_LENGTH = 80;
+const UNREADABLE = "Unreadable conversation";
 const NOT_SAVED =
   "A conversation is not saved, because the browser's storage is full or switched off. " +
   "Delete an old one, or download this one before you close the tab.";
@@ -33,7 +34,8 @@ export function create(firstMessage) {
 
 function isPassage(value) {
   const isRun = (run) => Array.isArray(run) && run.length === 2 && run.every(Number.isInteger);
-  return typeof value?.text === "string" && Array.isArray(value.drafted) && value.drafted.every(isRun);
+  if (typeof value?.text !== "string") return false;
+  return Array.isArray(value.drafted) && value.drafted.every(isRun);
 }
 
 function isTimings(value) {
@@ -54,7 +56,7 @@ function fromStored(id, stored) {
   if (hasMessages && typeof title === "string" && Number.isFinite(updated)) {
     return { id, title, updated, messages, stored };
   }
-  return { id, title: "Unreadable conversation", updated: 0, messages: [], stored, isDamaged: true };
+  return { id, title: UNREADABLE, updated: 0, messages: [], stored, isDamaged: true };
 }
 
 function serialize({ title, updated, messages }) {

@@ -34,7 +34,8 @@ function sweepRow(label, row, isBest = false) {
   const details = [speed(row.tok_s)];
   if (row.p_min) details.push(`p-min ${row.p_min}`);
   if (row.acceptance) details.push(`${percent(row.acceptance)} accepted`);
-  return { label, value: row.speedup, text: times(row.speedup), detail: details.join(" · "), isBest };
+  const detail = details.join(" · ");
+  return { label, value: row.speedup, text: times(row.speedup), detail, isBest };
 }
 
 function sweepRows(profile) {
@@ -51,8 +52,8 @@ function sweepRows(profile) {
 
 function sweep({ name, loaded, profile }) {
   const tune = `mtplx tune --model ${name}`;
-  if (!profile && !loaded) return [note(`A sweep of ${name} appears here once it has been loaded.`)];
-  if (!profile) return [note(`${name} is not tuned here. Run “${tune}”, and restart the server.`)];
+  if (!profile && !loaded) return [note(`${name} is not loaded. Send it a message first.`)];
+  if (!profile) return [note(`${name} is not tuned. Run “${tune}” and restart the server.`)];
   const when = profile.tuned_at ? ` on ${profile.tuned_at}` : "";
   const summary = note(
     `★ Tuning chose depth ${profile.depth}, at ${times(profile.speedup)}. ` +

@@ -84,10 +84,11 @@ function wordsVerdict(...replies) {
 
 function showVerdict({ plain, drafting, isShared, seed }) {
   const ratio = plain.time / drafting.time;
-  const headline = `${times(ratio)} as fast with speculation${ratio < 1 ? ", which is slower" : ""}`;
+  const loss = ratio < 1 ? ", which is slower" : "";
+  const headline = `${times(ratio)} as fast with speculation${loss}`;
   const lines = [line(headline, "headline"), wordsVerdict(plain.reply, drafting.reply)];
   if (isShared) {
-    lines.push(line("The server had other requests meanwhile, so this race was not fair.", "ending"));
+    lines.push(line("The server had other requests, so this race was not fair.", "ending"));
   }
   if (!drafting.reply.timings.draft_n) {
     lines.push(line("No draft tokens were proposed, so both runs decoded plainly.", "ending"));
@@ -134,6 +135,6 @@ export function startRace() {
   byId("race-form").onsubmit = (event) => {
     event.preventDefault();
     if (!server.task) race();
-    else if (server.task === "reply") showNotice("request", "Wait for the chat's reply, or stop it.");
+    else if (server.task === "reply") showNotice("request", "Wait for the chat's reply to end.");
   };
 }

@@ -21,7 +21,8 @@ class Lane {
   constructor(title, run) {
     this.#run = run;
     const heading = element("h3", {}, title, this.#time);
-    const figures = element("p", { className: "muted" }, replyFigures(run.reply.timings).join(" · "));
+    const summary = replyFigures(run.reply.timings).join(" · ");
+    const figures = element("p", { className: "muted" }, summary);
     this.node = element("section", { className: "card lane", ariaLabel: title });
     this.node.append(heading, this.#bar, this.#text, figures);
   }

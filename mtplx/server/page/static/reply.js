@@ -40,7 +40,7 @@ export const lengthsOf = (reply) => ({
   answer: reply.answer.text.length,
 });
 
-/** Streams the reply to `request` into `reply`, and calls `onRound` with each round's token count. */
+/** Streams the reply to `request` into `reply`, and gives `onRound` each round's token count. */
 export async function receive(reply, request, signal, onRound) {
   let lengths = lengthsOf(reply);
   for await (const { model, choices, drafts, timings } of streamChat(request, signal)) {
