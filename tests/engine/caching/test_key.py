@@ -24,7 +24,7 @@ PROMPT = list(words(0, 60).encode())
 @pytest.fixture
 def folder(checkpoint, tmp_path, monkeypatch):
     """A Llama that a test may change. Its prompts and packed weights are cached beside it."""
-    for module in ("mtplx.model", "mtplx.kernels.cpu.packing", "mtplx.models.converted"):
+    for module in ("mtplx.model_handle", "mtplx.kernels.cpu.packing", "mtplx.models.converted"):
         monkeypatch.setattr(f"{module}.cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setattr(packing, "MIN_CACHED_BYTES", 0)
     return shutil.copytree(checkpoint(), tmp_path / "model")
