@@ -12,6 +12,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
+from mtplx.markdown_rules import newline_with_indent
 from mtplx.terminal.text import without_controls
 
 CODE_THEME = "ansi_dark"  # the terminal's own colours, with no background
@@ -21,6 +22,7 @@ MAX_NESTING = 12  # deeper lists and quotes leave no room for text, and are show
 # rich would drop HTML, such as the <T> of Vec<T>, and link definitions and images' addresses.
 _PARSER = MarkdownIt("commonmark", {"html": False})
 _PARSER.enable(["strikethrough", "table"]).disable(["reference", "image"])
+_PARSER.inline.ruler.at("newline", newline_with_indent)
 _BLOCK_PARSER = MarkdownIt("commonmark", {"html": False})
 _BLOCK_PARSER.enable("table").disable(["reference", "inline"])
 

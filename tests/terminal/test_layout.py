@@ -55,6 +55,7 @@ def test_a_row_that_has_not_changed_is_not_drawn_again():
     [
         ("Vec<T> and <b>x</b>\n\n<div>\ny\n</div>", None),
         ("Roses are red\nViolets are blue", None),
+        ("def add(a, b):\n    return a + b", None),
         ("2*3*4 and 2**3 + 4**5", None),
         ("[bold]a[/bold] :smile: [/nothing]", None),
         ("42.", None),

@@ -7,11 +7,12 @@ from typing import Any
 import nh3
 import pygments
 from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline, newline
 from markdown_it.token import Token
 from pygments.formatters.html import HtmlFormatter
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
+
+from mtplx.markdown_rules import newline_with_indent
 
 LINK_SCHEMES = {"http", "https", "mailto"}
 TAGS = {
@@ -46,15 +47,6 @@ class _Parser(MarkdownIt):
         """A link of any other kind stays text, and so does a relative one."""
         scheme, colon, _ = url.lower().partition(":")
         return bool(colon) and scheme in LINK_SCHEMES
-
-
-def _newline_with_indent(state: StateInline, silent: bool) -> bool:
-    """Small models often write code without a fence, so a paragraph's lines keep their indents."""
-    start = state.pos
-    is_newline = newline(state, silent)
-    if is_newline and not silent:
-        state.pending += state.src[start + 1 : state.pos]
-    return is_newline
 
 
 def _lexer(info: str) -> Lexer | None:
@@ -93,7 +85,7 @@ def _annotate(token: Token) -> None:
 # An image becomes a link. References are off because each use repeats an address of any length.
 _PARSER = _Parser("js-default", {"html": False, "maxNesting": MAX_NESTING})
 _PARSER.disable(["image", "reference"])
-_PARSER.inline.ruler.at("newline", _newline_with_indent)
+_PARSER.inline.ruler.at("newline", newline_with_indent)
 _PARSER.add_render_rule("softbreak", lambda *_: "<br>")
 _PARSER.add_render_rule("hardbreak", lambda *_: "<br>")
 _PARSER.add_render_rule("fence", _code_block)
