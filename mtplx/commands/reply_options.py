@@ -78,9 +78,16 @@ def reply_options(command: Command) -> Command:
 def _limit_notes(options: ReplyOptions) -> None:
     """Warnings and errors are always printed."""
     if options.quiet:
-        logging.getLogger("mtplx").setLevel(logging.WARNING)
+        _show_only_warnings("mtplx")
     elif is_interactive() and not options.verbose:  # notes on prefix cache misses are for logs
-        logging.getLogger("mtplx.engine.caching").setLevel(logging.WARNING)
+        _show_only_warnings("mtplx.engine.caching")
+
+
+def _show_only_warnings(name: str) -> None:
+    """This lasts until the command ends, since its caller may go on in the same process."""
+    logger = logging.getLogger(name)
+    click.get_current_context().call_on_close(functools.partial(logger.setLevel, logger.level))
+    logger.setLevel(logging.WARNING)
 
 
 def model_and_prompt_arguments(command: Command) -> Command:
