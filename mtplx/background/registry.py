@@ -27,6 +27,12 @@ log = logging.getLogger(__name__)
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for the addresses that mean every interface
 
 
+def local_url(host: str, port: int) -> str:
+    """Where a client on this machine reaches a server that is bound to this address."""
+    host = LOOPBACK_OF.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunningServer:
     pid: int
@@ -41,9 +47,7 @@ class RunningServer:
 
     @property
     def url(self) -> str:
-        """Where a client on this machine reaches it."""
-        host = LOOPBACK_OF.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return local_url(self.host, self.port)
 
     def is_alive(self) -> bool:
         return _is_locked(self.record)

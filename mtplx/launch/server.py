@@ -10,7 +10,7 @@ from typing import Any
 
 from mtplx.background import RunningServer, running_servers
 from mtplx.background.client import NO_ANSWER, models_of, request
-from mtplx.background.registry import LOOPBACK_OF
+from mtplx.background.registry import local_url
 from mtplx.launch.client import Connection
 from mtplx.machine import this_machine
 from mtplx.models.choice import choose_model
@@ -112,6 +112,4 @@ def planned_connection(host: str, port: int, model: str | None) -> Connection:
                 "is unknown. Run `mtplx start` first."
             )
         window = ModelFiles(pack, Checkpoint(folder, pack.name), None, None, None).context_window
-    host = LOOPBACK_OF.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    return Connection(url, pack.name, window)
+    return Connection(local_url(host, port), pack.name, window)

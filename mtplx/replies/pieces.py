@@ -1,17 +1,15 @@
 """Take the tool calls out of a reply's pieces, for callers in Python."""
 
-import contextlib
-import json
 from dataclasses import replace
 
 from mtplx.replies import ReplyParser
+from mtplx.replies.whole_calls import broken_call_text, numbered_call_id, parsed_arguments
 from mtplx.stats import Piece, ToolCall
 
 
 class CallCollector:
     def __init__(self, parser: ReplyParser, earlier_calls: int) -> None:
-        """Calls are numbered on from the conversation's `earlier_calls`. Random ids would change
-        the next prompt, and so the text that a seed gives."""
+        """The ids of new calls are numbered after the conversation's `earlier_calls`."""
         self._parser, self._earlier_calls = parser, earlier_calls
         self._reasoning = self._answer = ""
         self._calls: list[tuple[str, list[str]]] = []  # each name, and the parts of its arguments
@@ -40,16 +38,14 @@ class CallCollector:
         return replace(piece, reasoning=reasoning, answer=answer, result=result)
 
     def _finished_calls(self) -> tuple[list[ToolCall], str]:
-        """The whole calls, and as text any that was cut short, since that must not be run."""
+        """The complete calls, and the text that stands for any that were cut short."""
         calls: list[ToolCall] = []
         broken = ""
         for name, parts in self._calls:
-            text, arguments = "".join(parts), None
-            with contextlib.suppress(ValueError, RecursionError):
-                arguments = json.loads(text)
-            if isinstance(arguments, dict):
-                call_id = f"call{self._earlier_calls + len(calls):05}"  # Mistral wants 9 characters
-                calls.append(ToolCall(call_id, name, arguments))
+            text = "".join(parts)
+            if (arguments := parsed_arguments(text)) is None:
+                broken += broken_call_text(name, text)
             else:
-                broken += f"\n{name}({text}"
+                call_id = numbered_call_id(self._earlier_calls + len(calls))
+                calls.append(ToolCall(call_id, name, arguments))
         return calls, broken

@@ -16,6 +16,7 @@ from mtplx.files import suggestion
 from mtplx.models.tokenizer import Tokenizer
 from mtplx.replies import ReplyParser
 from mtplx.replies.cursor import Event
+from mtplx.replies.whole_calls import parsed_arguments
 from mtplx.stats import Piece, Result, Stats
 from mtplx.types import Grammar, OptionError
 
@@ -69,10 +70,7 @@ class Block:
 
     @property
     def is_broken_call(self) -> bool:
-        try:
-            return self.kind == "call" and not isinstance(json.loads(self.text), dict)
-        except (ValueError, RecursionError):
-            return True
+        return self.kind == "call" and parsed_arguments(self.text) is None
 
 
 def new_id(prefix: str) -> str:

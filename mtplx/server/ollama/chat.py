@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 
 from mtplx.chat.conversation import Conversation, tool_call
+from mtplx.replies.whole_calls import broken_call_text, numbered_call_id
 from mtplx.server.ollama.handler import OllamaHandler
 from mtplx.server.ollama.options import with_images
 from mtplx.server.openai.tools import Function
@@ -56,8 +57,7 @@ class _CallIds:
     def calls(self, entries: list[FunctionEntry]) -> list[Json]:
         self._unanswered, calls = defaultdict(deque), []
         for entry in entries:
-            # It is the same in each request, for the prefix cache. Mistral wants nine characters.
-            call_id = entry.id or f"call{next(self._numbers):05}"
+            call_id = entry.id or numbered_call_id(next(self._numbers))
             self._unanswered[entry.function.name].append(call_id)
             self._unanswered[None].append(call_id)
             calls.append(tool_call(call_id, entry.function.name, entry.function.arguments))
@@ -106,8 +106,8 @@ class Chat(OllamaHandler):
                 message["thinking"] = message.get("thinking", "") + block.text
             elif block.kind == "text":
                 message["content"] += block.text
-            elif block.is_broken_call:  # the client must not run it, so it is shown as text
-                message["content"] += f"\n{block.name}({block.text}"
+            elif block.is_broken_call:
+                message["content"] += broken_call_text(block.name, block.text)
             else:
                 message.setdefault("tool_calls", []).append(self._call(block))
         return {"message": message}
