@@ -1,5 +1,6 @@
 """Fill-in-the-middle: the prompt that asks a model for the code between a prefix and a suffix."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -132,7 +133,10 @@ class InfillFormat:
         markers = self._prefix + self._suffix + self._middle + self._separator + self._project
         # A model that writes any marker has left the gap.
         self.end_tokens = frozenset(markers + _ids(tokenizer, *spelling.ends))
-        self._code = CodeEncoder(tokenizer, self.end_tokens)
+
+    @functools.cached_property
+    def _code(self) -> CodeEncoder:
+        return CodeEncoder(self._tokenizer, self.end_tokens)
 
     @classmethod
     def find(cls, tokenizer: Tokenizer) -> "InfillFormat | None":

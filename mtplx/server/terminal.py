@@ -31,6 +31,7 @@ from mtplx.stats import Piece, Result
 from mtplx.types import Grammar, ModelError, MtplxError, Options
 
 GRAMMAR_SETTINGS = [name for name, setting in SETTINGS.items() if setting.file]
+_INFO = pydantic.TypeAdapter(ModelInfo)
 
 
 class Body(pydantic.BaseModel):
@@ -93,7 +94,7 @@ class Pieces(ProtocolHandler):
 
 
 async def _send_info(call: Call, info: ModelInfo) -> Response:
-    return json_response(pydantic.TypeAdapter(ModelInfo).dump_python(info, mode="json"))
+    return json_response(_INFO.dump_python(info, mode="json"))
 
 
 def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
