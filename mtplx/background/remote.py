@@ -117,11 +117,11 @@ def find_model(
 def _find_in(
     server: RunningServer, given: ModelSettings, reuses_prompts: bool
 ) -> RemoteModel | None:
-    offer, config = _offer_of(server), read_config(config_file())
-    if offer is None:
+    signatures, config = _signatures_of(server), read_config(config_file())
+    if signatures is None:
         return None
-    pack, settings = choose_model(given, config, Machine(**offer["machine"]))
-    theirs = offer["models"].get(pack.name)
+    pack, settings = choose_model(given, config, Machine(**signatures["machine"]))
+    theirs = signatures["models"].get(pack.name)
     if theirs is None:
         return None
     ours = load_signature(pack, settings, config)
@@ -133,7 +133,7 @@ def _find_in(
     return RemoteModel(server, pack.name, merge(GenerationSettings, caching, settings))
 
 
-def _offer_of(server: RunningServer) -> dict[str, Any] | None:
+def _signatures_of(server: RunningServer) -> dict[str, Any] | None:
     """The server's machine and its models' signatures, unless it has no such route."""
     try:
         with request(server, f"{ROUTES}/models") as response:

@@ -120,7 +120,7 @@ def _starts_with_model(words: Sequence[str], model_flag: str | None) -> bool:
 
     first = words[0]
     is_name = is_hub_id(first) and first.split() == [first]
-    if is_name or _is_at_hand(first):
+    if is_name or _is_known_model(first):
         return True
     advice = suggestion(first, _pack_names()) or " Put a prompt of several words in quotes."
     raise OptionError(
@@ -130,7 +130,7 @@ def _starts_with_model(words: Sequence[str], model_flag: str | None) -> bool:
 
 def _is_lone_model(word: str) -> bool:
     """A word that is nearly a pack's name is a prompt, which the user may not have meant."""
-    if _is_at_hand(word):
+    if _is_known_model(word):
         return True
     if word.split() == [word] and (advice := suggestion(word, _pack_names())):
         log.info("%s is not a model's name, so it is the prompt.%s", word, advice)
@@ -143,7 +143,7 @@ def _pack_names() -> list[str]:
     return [name for pack in all_packs() for name in pack.names]
 
 
-def _is_at_hand(word: str) -> bool:
+def _is_known_model(word: str) -> bool:
     """Whether `word` is exactly a pack's name, a model's folder or an installed model's Hub id."""
     from mtplx.models.files.packs import is_hub_id
 

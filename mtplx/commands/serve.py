@@ -79,16 +79,16 @@ def _load(
     refuse_gguf(*others)
     _confirm_for_others(given, others)
     installed = catalog.installed_names() if all_models else []
-    model = shared.load(_with_stand_in(given, installed))
+    model = shared.load(_with_installed_default(given, installed))
     return model, catalog.other_models(model.load_config, flags, others, installed)
 
 
-def _with_stand_in(given: Mapping[str, Any], installed: list[str]) -> Mapping[str, Any]:
+def _with_installed_default(given: Mapping[str, Any], installed: list[str]) -> Mapping[str, Any]:
     """With --all-models, an installed model takes the place of a default pack that is missing."""
     from mtplx.server import catalog
 
-    stand_in = catalog.default_among(installed, choice_of(given)) if installed else None
-    return {**given, "model": stand_in} if stand_in else given
+    default = catalog.default_among(installed, choice_of(given)) if installed else None
+    return {**given, "model": default} if default else given
 
 
 def _confirm_for_others(given: Mapping[str, Any], others: Sequence[str]) -> None:
@@ -105,4 +105,4 @@ def confirm_for_background(given: Mapping[str, Any]) -> None:
     model, *others = given["model"] or [None]
     _confirm_for_others(given, others)
     installed = catalog.installed_names() if server_settings(given).all_models else []
-    confirm_downloads(_with_stand_in({**given, "model": model}, installed))
+    confirm_downloads(_with_installed_default({**given, "model": model}, installed))

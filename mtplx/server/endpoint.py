@@ -31,7 +31,7 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 @dataclass(frozen=True)
-class Call:
+class RequestContext:
     """A request that has been read, and the model that answers it."""
 
     service: Service
@@ -70,7 +70,7 @@ def endpoint(
     service: Service,
     protocol: type[ProtocolHandler],
     work: Callable[[Model, ProtocolHandler], Prepared],
-    respond: Callable[[Call, Prepared], Awaitable[Response]],
+    respond: Callable[[RequestContext, Prepared], Awaitable[Response]],
     shortcut: Callable[[ServedModel, Json], Awaitable[Response | None]] | None = None,
 ) -> Callable[[Request], Awaitable[Response]]:
     """An endpoint that parses the body as `protocol` and does `work`, both off the event loop. It
@@ -94,7 +94,9 @@ def endpoint(
                 )
                 del body
                 prepared = await loop.run_in_executor(threads, work, model, handler)
-                return await respond(Call(service, served, handler, request, started), prepared)
+                return await respond(
+                    RequestContext(service, served, handler, request, started), prepared
+                )
         except ClientDisconnect:
             failure = CANCELLED
         except Exception as error:
@@ -121,15 +123,15 @@ def _pick_model(service: Service, body: Json, record: RequestRecord) -> ServedMo
     return served
 
 
-async def generate(call: Call, choices: list[list[Choice]]) -> Response:
+async def generate(context: RequestContext, choices: list[list[Choice]]) -> Response:
     """Submit the jobs to the engine, and return the reply as a stream or as one JSON object."""
-    handler, request = call.handler, call.request
+    handler, request = context.handler, context.request
 
     async def disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    reply = Reply(call.service, call.served, choices, record_of(request.scope), disconnect)
+    reply = Reply(context.service, context.served, choices, record_of(request.scope), disconnect)
     if handler.stream:
         return ReplyStream(reply, handler.media_type)
     async for _ in reply.sse_events():
@@ -142,5 +144,5 @@ async def generate(call: Call, choices: list[list[Choice]]) -> Response:
     return await asyncio.to_thread(lambda: json_response(handler.whole(result)))
 
 
-async def send_count(call: Call, count: int) -> Response:
+async def send_count(context: RequestContext, count: int) -> Response:
     return json_response({"input_tokens": count})

@@ -21,7 +21,7 @@ from mtplx.machine import this_machine
 from mtplx.model import Model
 from mtplx.models.files import hub
 from mtplx.models.files.checkpoint import Checkpoint
-from mtplx.server.endpoint import Call, endpoint, generate, json_response
+from mtplx.server.endpoint import RequestContext, endpoint, generate, json_response
 from mtplx.server.prepare import Choice
 from mtplx.server.protocol import Block, Entries, Failure, Json, ProtocolHandler, validated
 from mtplx.server.service import Service
@@ -46,7 +46,7 @@ class GrammarBody(pydantic.BaseModel):
     grammar: Grammar
 
 
-class Pieces(ProtocolHandler):
+class TerminalHandler(ProtocolHandler):
     media_type = "application/x-ndjson"
     source: Model
     options: Options
@@ -93,12 +93,12 @@ class Pieces(ProtocolHandler):
         return [json.dumps(self.error(failure)) + "\n"]
 
 
-async def _send_info(call: Call, info: ModelInfo) -> Response:
+async def _send_info(context: RequestContext, info: ModelInfo) -> Response:
     return json_response(_INFO.dump_python(info, mode="json"))
 
 
 def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
-    assert isinstance(handler, Pieces)
+    assert isinstance(handler, TerminalHandler)
     handler.use(model)
     body = handler.body
     job = model.job_for(
@@ -130,14 +130,14 @@ def add_terminal_routes(app: FastAPI, service: Service) -> None:
         return
     configs = {served.name: served.load_config for served in service.models}
     files_at_start = {name: _state_of_files(config) for name, config in configs.items()}
-    offer = {
+    signatures = {
         "machine": asdict(this_machine()),
         "models": {name: _signature(config) for name, config in configs.items()},
     }
 
     def check(model: Model, handler: ProtocolHandler) -> ModelInfo:
         """Refuse what a new load would refuse."""
-        assert isinstance(handler, Pieces)
+        assert isinstance(handler, TerminalHandler)
         if _state_of_files(model.load_config) != files_at_start[model.name]:
             raise ModelError(f"The files of {model.name} have changed since the server started.")
         handler.use(model)
@@ -145,7 +145,7 @@ def add_terminal_routes(app: FastAPI, service: Service) -> None:
 
     @app.get(f"{ROUTES}/models")
     async def list_signatures() -> Any:
-        return offer
+        return signatures
 
-    app.post(f"{ROUTES}/open")(endpoint(service, Pieces, check, _send_info))
-    app.post(f"{ROUTES}/stream")(endpoint(service, Pieces, _prepare, generate))
+    app.post(f"{ROUTES}/open")(endpoint(service, TerminalHandler, check, _send_info))
+    app.post(f"{ROUTES}/stream")(endpoint(service, TerminalHandler, _prepare, generate))

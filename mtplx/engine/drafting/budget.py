@@ -68,17 +68,17 @@ class DraftBudget(NamedTuple):
         """`copy_length` for tokens that follow the head's, which are verified in any case."""
         count = len(head_chances)
         survivals = list(accumulate([*head_chances, *chances], operator.mul))
-        markup = self._best_speed(survivals) ** COPY_SPEED_WEIGHT
+        price_factor = self._best_speed(survivals) ** COPY_SPEED_WEIGHT
         gain, value, best_value, best = 0.0, 0.0, 0.0, (0, 0.0)
         for position in range(count, len(survivals)):
             gain += survivals[position] - self.row_prices[position]
-            value += survivals[position] - markup * self.row_prices[position]
+            value += survivals[position] - price_factor * self.row_prices[position]
             if value >= best_value:
                 best_value, best = value, (position + 1 - count, gain)
         return best
 
     def _best_speed(self, survivals: Sequence[float]) -> float:
-        """Of a round that verifies any start of this draft, as a multiple of the average speed."""
+        """The highest speed that any prefix of this draft gives, relative to the average speed."""
         tokens = accumulate(survivals, initial=1.0)
         prices = accumulate(self.row_prices, initial=self.round_price)
         return max(count / price for count, price in zip(tokens, prices, strict=False))

@@ -11,7 +11,7 @@ TURN_SECONDS = 0.05  # how far one model may get ahead of the others
 
 
 class ModelPool:
-    """It is to several models what a `Batcher` is to one. Only one thread may step it."""
+    """Loads and unloads models, and steps their batchers. Only one thread may use it."""
 
     def __init__(self, runners: Sequence[ModelRunner], idle_seconds: float | None = None) -> None:
         """The first model is loaded at once. One that is idle for `idle_seconds` is unloaded."""
@@ -31,7 +31,7 @@ class ModelPool:
 
     @property
     def has_work(self) -> bool:
-        """Requests may be waiting although it has none, if a reserved model is in their way."""
+        """It is also false while requests wait only for a reserved model to get its job."""
         return self._must_replan or any(runner.is_running for runner in self.runners)
 
     def seconds_to_next_unload(self) -> float | None:
@@ -58,7 +58,7 @@ class ModelPool:
         self._must_replan = True
 
     def _needs_plan(self) -> bool:
-        """A model that is alone in memory runs its rounds without one."""
+        """With one model in memory and no request waiting, there is nothing to plan."""
         loaded = [runner for runner in self.runners if runner.batcher]
         has_waiting = any(runner.has_waiting for runner in self.runners)
         return self._must_replan or has_waiting or len(loaded) > 1
@@ -83,7 +83,7 @@ class ModelPool:
                 yield from self._admit(runners[demand])
 
     def _admit(self, runner: ModelRunner) -> list[Update]:
-        if not runner.is_running:  # time that it spent idle is not owed to it
+        if not runner.is_running:  # it gets no credit for the time that it was idle
             others = [other.seconds_used for other in self.runners if other.is_running]
             runner.seconds_used = min(others, default=0.0)
         return runner.admit()

@@ -70,7 +70,8 @@ class ResidencyPlanner:
         return admitted
 
     def _fitting_beside(self, blocked: Demand, others: Sequence[Demand]) -> Grants:
-        """The smallest come first. If the order changed, two could take turns to block it."""
+        """The models that fit in memory together with `blocked`. The smallest are always tried
+        first, since with a changing order two models could take turns to keep it waiting."""
         grants = {blocked: blocked.wanted_bytes}
         for demand in sorted(others, key=lambda each: (each.weights, each.running_since or 0)):
             if self._fits(grants | {demand: demand.wanted_bytes}):

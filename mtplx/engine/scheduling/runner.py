@@ -115,7 +115,7 @@ class ModelRunner:
         try:
             batcher = self.load()
         except Exception as error:
-            return self.fail_waiting(error)
+            return self._fail_waiting(error)
         jobs, loads, self.waiting, self.loads = self.waiting, self.loads, {}, {}
         for job in jobs:
             batcher.add(job)
@@ -124,7 +124,7 @@ class ModelRunner:
             load.set_result(None)
         return []
 
-    def fail_waiting(self, error: Exception) -> list[Update]:
+    def _fail_waiting(self, error: Exception) -> list[Update]:
         jobs, loads, self.waiting, self.loads = self.waiting, self.loads, {}, {}
         for load in loads:
             load.set_exception(error)

@@ -56,7 +56,7 @@ class EngineThread:
         return future
 
     def release(self, runner: ModelRunner) -> None:
-        """No job follows the `load`."""
+        """End the reservation that `load` made, if no job has ended it yet."""
 
         def release() -> None:
             runner.is_reserved = False

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 from starlette.background import BackgroundTask
 
 from mtplx.model import Model
-from mtplx.server.endpoint import Call, endpoint, generate
+from mtplx.server.endpoint import RequestContext, endpoint, generate
 from mtplx.server.models import ServedModel
 from mtplx.server.ollama.chat import Chat
 from mtplx.server.ollama.generate import Generate
@@ -48,11 +48,11 @@ def _prepare(model: Model, handler: ProtocolHandler) -> list[list[Choice]]:
     return prepare(model, handler)
 
 
-async def _generate(call: Call, choices: list[list[Choice]]) -> Response:
+async def _generate(context: RequestContext, choices: list[list[Choice]]) -> Response:
     handler, job = choices[0][0]
     assert isinstance(handler, OllamaHandler)
-    handler.started, handler.prompt_ids = call.started, job.sequence.request.prompt
-    response = await generate(call, choices)
+    handler.started, handler.prompt_ids = context.started, job.sequence.request.prompt
+    response = await generate(context, choices)
     if handler.unloads_model:
-        response.background = BackgroundTask(call.service.unload, call.served)
+        response.background = BackgroundTask(context.service.unload, context.served)
     return response
