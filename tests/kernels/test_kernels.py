@@ -209,9 +209,7 @@ def test_each_call_of_a_compiled_function_is_evaluated(kernels):
     assert kernels.library.evaluate([whole]) and whole.tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("most_outputs", [2, 64])
-def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_outputs):
-    monkeypatch.setattr("mtplx.kernels.cpu.modules.MAX_OUTPUTS", most_outputs)
+def test_a_fused_stack_equals_its_layers_in_turn(llama):
     target, results = llama.loaded.target, []
     fused = llama.platform.kernels.fuse_stack(target.layers)
     x = target.embed(mx.arange(12))
@@ -222,15 +220,22 @@ def test_a_fused_stack_equals_its_layers_in_turn(llama, monkeypatch, most_output
     assert len(fused.new_caches()) == 1 and mx.array_equal(*results)
 
 
-def test_many_sequences_do_not_make_one_huge_primitive(real):
-    target, sizes = real.loaded.target, []
-    spans = [Span(target.new_cache(), 1, 0) for _ in range(20)]
-    library = real.platform.kernels.library
-    with pytest.MonkeyPatch.context() as patch:
-        run = library.run_layers
-        patch.setattr(library, "run_layers", lambda *a: sizes.append(len(a[2])) or run(*a))
-        target.forward(ForwardBatch(mx.arange(20), spans))
-    assert max(sizes) <= 64 and sum(sizes) == 20 * len(target.layers)
+def test_a_cache_is_read_only_after_its_pending_writes(llama):
+    """The pages are no part of a pass's graph, so nothing else orders their readers."""
+    target = llama.loaded.target
+
+    def snapshot_after(*chunks, waits):
+        cache, position = target.new_cache(), 0
+        for rows in chunks:
+            target.forward(ForwardBatch(mx.arange(rows) % 200, [Span(cache, rows, position)]))
+            position += rows
+            if waits:
+                mx.eval(cache.arrays())
+        return mx.stack(list(cache.snapshot(0).entries.values()))
+
+    for chunks in ([5], [5, 3], [5, 300, 3]):  # the last makes the cache grow
+        lazy = snapshot_after(*chunks, waits=False)
+        assert lazy.any() and mx.array_equal(lazy, snapshot_after(*chunks, waits=True))
 
 
 def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
@@ -245,11 +250,12 @@ def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
 
 def test_a_growing_cache_is_never_held_twice(kernels):
     cache = PagedCache(16, [2**14] * 16)
-    mx.eval(cache.reserve(1000))
+    cache.reserve(1000), cache.buffers(kernels.library)
+    mx.eval(cache.arrays())
     mx.clear_cache(), mx.reset_peak_memory()
     before = mx.get_active_memory() - sum(pages.nbytes for pages in cache.pages)
-    mx.eval(grown := cache.reserve(2000))
-    size = sum(pages.nbytes for pages in grown)
+    cache.reserve(2000)
+    size = sum(pages.nbytes for pages in cache.pages)
     assert mx.get_peak_memory() + mx.get_cache_memory() - before < 1.25 * size
 
 

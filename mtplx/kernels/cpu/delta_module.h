@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "delta_layer.h"
-#include "segments.h"
+#include "stack.h"
 
 namespace mtplx {
 
@@ -111,45 +111,45 @@ class HybridStack : public Shared<HybridStack> {
   // Each sequence's rows, how many pending rows it replays, and whether its state advances.
   using Progress = std::vector<std::tuple<int, int, bool>>;
 
-  HybridStack(DeltaLayers recurrent, Layers attention, std::vector<bool> is_recurrent)
-      : recurrent_(std::move(recurrent)), attention_(std::move(attention)), is_recurrent_(std::move(is_recurrent)) {
+  HybridStack(DeltaLayers recurrent, const Layers& attention, std::vector<bool> is_recurrent)
+      : recurrent_(std::move(recurrent)), is_recurrent_(std::move(is_recurrent)) {
+    if (!attention.empty()) attention_.emplace(attention);
     require(!recurrent_.empty() && size_t(std::ranges::count(is_recurrent_, true)) == recurrent_.size() &&
-                is_recurrent_.size() == recurrent_.size() + attention_.size(),
+                is_recurrent_.size() == recurrent_.size() + attention.size(),
             "each layer needs a place in the stack");
   }
 
-  // `states` has each sequence's recurrent arrays, and the rest is as for `run_layers`. Returns the
-  // last layer's output, the outputs of `aux_layers`, the next recurrent arrays, and the KV caches.
-  Arrays call(const mx::array& x, const Progress& progress, const Arrays& states, const Arrays& caches,
-              const std::vector<int>& offsets, const std::vector<int>& positions,
-              const std::vector<std::vector<int>>& pair_positions, const std::vector<size_t>& aux_layers) const {
+  // `states` has each sequence's recurrent arrays, and the rest is as for `LayerStack`. Returns the
+  // last layer's output, the outputs of `aux_layers`, the next recurrent arrays, and the next `last_writes`.
+  Arrays call(const mx::array& x, const Progress& progress, const Arrays& states,
+              const std::vector<SequenceRows>& sequences, const Arrays& last_writes,
+              const std::vector<size_t>& aux_layers) const {
+    require(last_writes.size() == sequences.size(), "each cache needs its last write");
     require(states.size() == kRecurrentArrays * progress.size(), "each sequence needs a recurrent state");
     for (size_t aux_layer : aux_layers) require(aux_layer < is_recurrent_.size(), "an auxiliary layer is out of range");
     Pass pass{{}, {}, aux_layers, x.size()};
-    std::vector<int> row_counts;
+    size_t total = 0;
     std::vector<mx::Shape> shapes(1 + aux_layers.size(), x.shape());
     for (const mx::array* own = states.data(); const auto& [rows, replayed, advances] : progress) {
       check_recurrent(recurrent_, own, replayed);
-      pass.sequences.push_back({rows, replayed, advances}), row_counts.push_back(rows);
+      pass.sequences.push_back({rows, replayed, advances}), total += rows;
       const mx::Shape pending{advances ? 0 : rows, int(recurrent_.size()) * recurrent_[0]->rule.row_width};
       shapes.insert(shapes.end(), {own[0].shape(), own[1].shape(), pending});
       own += kRecurrentArrays;
     }
-    const size_t total = std::reduce(row_counts.begin(), row_counts.end());
     for (const auto& layer : recurrent_) require(x.size() == total * layer->width(), "the sequences do not cover the input");
-    pass.segments = checked_segments(attention_, x, caches, offsets, row_counts, positions, pair_positions,
-                                     std::vector<Blocks>(progress.size()));
+    if (attention_) pass.attention = attention_->checked_pass(x, sequences);
     Arrays inputs{dense(x)};
     for (const mx::array& array : states) inputs.push_back(dense(array));
-    inputs.insert(inputs.end(), caches.begin(), caches.end());
+    inputs.insert(inputs.end(), last_writes.begin(), last_writes.end());
     auto body = [stack = shared_from_this(), pass](const Buffers& in, const Buffers& out) mutable { stack->run(pass, in, out); };
-    return Kernel::call("Layer", inputs, shapes, std::vector(shapes.size(), mx::float32), body, caches.size());
+    return Kernel::call("Layer", inputs, shapes, std::vector(shapes.size(), mx::float32), body, last_writes.size());
   }
 
  private:
   struct Pass {
     std::vector<DeltaSequence> sequences;
-    std::vector<Segment> segments;
+    AttentionPass attention;
     std::vector<size_t> aux_layers;
     size_t size;  // of x
   };
@@ -167,10 +167,8 @@ class HybridStack : public Shared<HybridStack> {
         recurrent_[recurrent]->run(x, pass.sequences, recurrent, recurrent_.size(), result);
         recurrent++;
       } else {
-        for (size_t i = 0; i < pass.segments.size(); i++) {
-          pass.segments[i].cache = in.at<Half>(input + i * attention_.size() + attention);
-        }
-        attention_[attention++]->run(x, pass.segments, result);
+        attention_->layers[attention]->run(x, pass.attention.segments_in(attention), result);
+        attention++;
       }
       for (size_t i = 0; i < pass.aux_layers.size(); i++) {
         if (pass.aux_layers[i] == index) std::copy_n(result, pass.size, out.at<float>(1 + i));
@@ -179,7 +177,7 @@ class HybridStack : public Shared<HybridStack> {
   }
 
   DeltaLayers recurrent_;
-  Layers attention_;
+  std::optional<LayerStack> attention_;
   std::vector<bool> is_recurrent_;  // for each layer in turn
 };
 

@@ -117,24 +117,19 @@ class HybridStack:
     def __call__(
         self, x: mx.array, spans: Sequence[Span], aux_layers: Sequence[int], *side_inputs: mx.array
     ) -> list[mx.array]:
-        progress, states, pages, offsets, pair_positions = [], [], [], [], []
-        for (recurrent, *paged), rows, _, grid, _ in spans:
-            progress.append((rows, recurrent.pending_rows, recurrent.advances(rows)))
+        progress, states, sequences, last_writes = [], [], [], []
+        for span in spans:
+            recurrent = span.cache[0]
+            progress.append((span.rows, recurrent.pending_rows, recurrent.advances(span.rows)))
             states += recurrent.kernel_inputs()
-            offsets.append(paged[0].offset if paged else 0)
-            pair_positions.append(self._attention.by_pair(grid) if self._attention and grid else [])
-            for cache in paged:
-                pages += cache.reserve(rows)
-                cache.offset += rows
-        positions = [span.position for span in spans]
-        outputs = iter(
-            self._kernel(x, progress, states, pages, offsets, positions, pair_positions, aux_layers)
-        )
+            if self._attention:
+                sequences.append(self._attention.place(span, span.cache[1]))
+                last_writes.append(span.cache[1].last_write)
+        outputs = iter(self._kernel(x, progress, states, sequences, last_writes, aux_layers))
         hidden = list(islice(outputs, 1 + len(aux_layers)))
         for span in spans:
             tails, states, pending = islice(outputs, RECURRENT_ARRAYS)
             span.cache[0].write(RecurrentState(tails, states), pending if len(pending) else None)
-        for span in spans:
-            for cache in span.cache[1:]:
-                cache.pages[:] = islice(outputs, len(cache.pages))
+        for span in spans if self._attention else ():
+            span.cache[1].last_write = next(outputs)
         return hidden

@@ -1,10 +1,9 @@
-// Python's way to build a `Layer`.
+// Python's way to build a `Layer`, and a stack of them.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include "layer.h"
-#include "primitive.h"
+#include "stack.h"
 
 namespace mtplx {
 
@@ -57,6 +56,10 @@ inline void add_layer(nanobind::module_& module) {
       .def("take_per_layer_input", [](Layer& layer, Weights gate, Weights projection, std::vector<float> gain, int index) {
         layer.per_layer_input = PerLayerInput{gate, projection, gain, index};
       });
+  nanobind::class_<PageBuffers>(module, "PageBuffers");
+  module.def("page_buffers", [](Arrays pages) { return std::make_shared<PageBuffers>(std::move(pages)); });
+  nanobind::class_<LayerStack>(module, "LayerStack").def("__call__", &LayerStack::call);
+  module.def("layer_stack", [](Layers layers) { return std::make_shared<LayerStack>(std::move(layers)); });
 }
 
 }  // namespace mtplx

@@ -17,7 +17,6 @@
 #include "machine_limits.h"
 #include "primitive.h"
 #include "sample.h"
-#include "segments.h"
 
 namespace nb = nanobind;
 
@@ -88,41 +87,6 @@ mx::array normalise(const mx::array& x, const mx::array& gain, float eps) {
 
 std::shared_ptr<Mlp> make_dense_mlp(Weights gate, Weights up, Weights down, const std::vector<float>& gain, float eps) {
   return std::make_shared<DenseMlp>(GatedMatrices{gate, up, down}, gain, eps);
-}
-
-// `caches` holds the first sequence's KV cache for each layer, then the next sequence's, and so on.
-// Returns the last layer's output (empty if `fill_only`), the outputs of `aux_layers`, and any caches that it writes.
-Arrays run_layers(const std::vector<std::shared_ptr<Layer>>& layers, const mx::array& x, Arrays caches,
-                  const std::vector<int>& offsets, const std::vector<int>& rows, const std::vector<int>& positions,
-                  const std::vector<std::vector<int>>& pair_positions, const std::vector<Blocks>& blocks,
-                  const Arrays& side_inputs, const std::vector<size_t>& aux_layers, bool fill_only) {
-  const size_t depth = layers.size(), size = x.size(), count = caches.size();
-  require(!fill_only || (depth == 1 && aux_layers.empty()), "only a lone layer can skip its output");
-  for (size_t aux_layer : aux_layers) require(aux_layer < depth, "an auxiliary layer is out of range");
-  auto segments = checked_segments(layers, x, caches, offsets, rows, positions, pair_positions, blocks);
-  const size_t total = std::reduce(rows.begin(), rows.end());
-  const int side_layers = side_inputs.empty() ? 0 : side_inputs[0].shape(1);
-  for (const auto& layer : layers) {
-    const auto& wanted = layer->per_layer_input;
-    require(!wanted || (wanted->index < side_layers && side_inputs[0].size() == total * side_layers * wanted->width()),
-            "each row needs an input for each layer");
-    require(layer->key || (depth == 1 && !fill_only), "a layer that reads another's cache runs alone");
-  }
-  auto body = [layers, segments, aux_layers, size, side_layers, fill_only](const Buffers& in,
-                                                                           const Buffers& out) mutable {
-    float* result = fill_only ? nullptr : out.at<float>(0);
-    for (size_t index = 0; index < layers.size(); index++) {
-      for (size_t i = 0; i < segments.size(); i++) segments[i].cache = in.at<Half>(2 + i * layers.size() + index);
-      layers[index]->run(index ? result : in.at<float>(0), segments, result, {in.at<float>(1), side_layers});
-      for (size_t i = 0; i < aux_layers.size(); i++) {
-        if (aux_layers[i] == index) std::copy_n(result, size, out.at<float>(1 + i));
-      }
-    }
-  };
-  const mx::array input = dense(x);
-  caches.insert(caches.begin(), {input, side_layers ? dense(side_inputs[0]) : input});
-  return Kernel::call("Layer", caches, std::vector(1 + aux_layers.size(), fill_only ? mx::Shape{0} : x.shape()),
-                      std::vector(1 + aux_layers.size(), mx::float32), body, layers[0]->key ? count : 0);
 }
 
 mx::array run_copies(const mx::array& logits, const mx::array& ids, const mx::array& context, const mx::array& bonuses,
@@ -302,7 +266,6 @@ NB_MODULE(mtplx_cpu, module) {
   module.def("favour_copies", run_copies);
   module.def("norm", normalise);
   module.def("dense_mlp", make_dense_mlp);
-  module.def("run_layers", run_layers);
   module.def("sample", run_sample, "logits"_a, "draws"_a, "ids"_a = nb::none());
   module.def("distribution", run_distribution);
   add_rows_and_gradients(module);

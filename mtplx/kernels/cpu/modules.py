@@ -12,7 +12,6 @@ from mtplx.kernels.cpu.paged_cache import PagedCache, PagedWindowCache
 from mtplx.kernels.interface import DecoderWeights, GemmaParts, GridPositions, Span
 
 ATTENTION_MATRICES = 4  # the first of a layer's matrices, which alone may have biases
-MAX_OUTPUTS = 64  # caches for one primitive: MLX links each of its outputs to all the others
 
 
 class PackedMatrix(nn.Module):
@@ -130,25 +129,26 @@ class FusedLayer:
         return self._alone.new_caches()[0]
 
     def __call__(self, x: mx.array, spans: Sequence[Span], *side_inputs: mx.array) -> mx.array:
-        return self._alone.run(x, spans, (), side_inputs)[0]
+        return self._alone.run(x, spans, [span.cache for span in spans], (), side_inputs)[0]
 
     def fill(self, x: mx.array, spans: Sequence[Span]) -> None:
-        self._alone.run(x, spans, fill_only=True)
+        self._alone.run(x, spans, [span.cache for span in spans], fill_only=True)
 
 
 class FusedStack:
-    """Fused layers in a row, with one cache and few primitives, which spares Python a loop.
+    """Fused layers in a row, with one cache and one primitive, which spares Python a loop.
 
     The layers have the same window, or none.
     """
 
     def __init__(self, library: ModuleType, layers: Sequence[FusedLayer]) -> None:
-        self._library, self._kernels = library, [layer.kernel for layer in layers]
+        self._library = library
+        self._kernel = library.layer_stack([layer.kernel for layer in layers])
         self._page_sizes = [layer.kernel.page_size for layer in layers]
         self._rotated_pairs = layers[0].rotated_pairs
         self._window, self._writes_cache = layers[0].window, layers[0].writes_cache
 
-    def by_pair(self, grid: GridPositions) -> list[int]:
+    def _by_pair(self, grid: GridPositions) -> list[int]:
         """[rows, rotated pairs], flattened: the position that each pair of each row turns by."""
         return list(grid.coordinates[grid.axes_of(self._rotated_pairs)].T.ravel().tolist())
 
@@ -160,48 +160,33 @@ class FusedStack:
     def __call__(
         self, x: mx.array, spans: Sequence[Span], aux_layers: Sequence[int], *side_inputs: mx.array
     ) -> list[mx.array]:
-        own = [span.with_cache(span.cache[0]) for span in spans]
-        return self.run(x, own, aux_layers, side_inputs)
+        return self.run(x, spans, [span.cache[0] for span in spans], aux_layers, side_inputs)
+
+    def place(self, span: Span, cache: PagedCache) -> tuple[Any, ...]:
+        """Make room for a span in its cache. Returns its `SequenceRows`; see stack.h."""
+        _, rows, position, grid, images = span
+        if self._writes_cache:
+            cache.reserve(rows)
+            cache.offset += rows
+        pair_positions = self._by_pair(grid) if grid else ()
+        blocks = [(block.start, block.stop) for block in images]
+        offset = cache.used_slots - rows
+        return cache.buffers(self._library), offset, rows, position, pair_positions, blocks
 
     def run(
         self,
         x: mx.array,
         spans: Sequence[Span],
+        caches: Sequence[PagedCache],
         aux_layers: Sequence[int] = (),
         side_inputs: Sequence[mx.array] = (),
         fill_only: bool = False,
     ) -> list[mx.array]:
-        caches, row_counts, positions, grids, images = zip(*spans, strict=True)
-        pair_positions = [self.by_pair(grid) if grid else [] for grid in grids]
-        blocks = [[(block.start, block.stop) for block in own] for own in images]
-        if self._writes_cache:
-            for span in spans:
-                span.cache.reserve(span.rows)
-                span.cache.offset += span.rows
-        pages_by_sequence = [cache.pages for cache in caches]
-        offsets = [span.cache.used_slots - span.rows for span in spans]
-        layers_per_call = max(1, MAX_OUTPUTS // len(spans))
-        aux_states: dict[int, mx.array] = {}
-        for start in range(0, len(self._kernels), layers_per_call):
-            part = slice(start, start + layers_per_call)
-            kernels = self._kernels[part]
-            wanted = [index for index in aux_layers if part.start <= index < part.stop]
-            # The outputs are x, the wanted layers' states, then each sequence's pages.
-            x, *outputs = self._library.run_layers(
-                kernels,
-                x,
-                [layer_pages for pages in pages_by_sequence for layer_pages in pages[part]],
-                offsets,
-                row_counts,
-                positions,
-                pair_positions,
-                blocks,
-                side_inputs,
-                [index - start for index in wanted],
-                fill_only,
-            )
-            aux_states.update(zip(wanted, outputs, strict=False))
-            for index, pages in enumerate(pages_by_sequence if self._writes_cache else ()):
-                first = len(wanted) + index * len(kernels)
-                pages[part] = outputs[first : first + len(kernels)]
-        return [x, *(aux_states[index] for index in aux_layers)]
+        sequences = list(map(self.place, spans, caches))
+        last_writes = [cache.last_write for cache in caches]
+        outputs: list[mx.array] = self._kernel(
+            x, sequences, last_writes, side_inputs, aux_layers, fill_only
+        )
+        for cache in reversed(caches) if self._writes_cache else ():
+            cache.last_write = outputs.pop()
+        return outputs
