@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 
 Projection = Callable[[mx.array], mx.array]
 ArrayFunction = Callable[..., list[mx.array]]
+HeadInput = Callable[[mx.array, mx.array], mx.array]  # of tokens and the hidden states before them
 Arrays = dict[str, mx.array]
 
 
@@ -165,6 +166,16 @@ class DecoderWeights(NamedTuple):
     window: int | None = None  # how many keys a row sees, its own included
     gemma: GemmaParts | None = None
     experts: Any = None  # from `fuse_experts`, in place of the last three matrices
+
+
+class HeadInputWeights(NamedTuple):
+    """The modules of an MTP head that come before its decoder layer."""
+
+    embedding: Any
+    norms: Sequence[Any]  # of the embedding, the hidden state and each auxiliary hidden state
+    projection: Any  # of the first two, side by side
+    aux_projection: Any  # of the others, or None
+    hidden_first: bool  # whether `projection` reads the hidden state before the embedding
 
 
 class AppendOnlyCache:

@@ -13,7 +13,14 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from mtplx.kernels import attention, recurrence, streams
 from mtplx.kernels.attention import AttentionInputs
 from mtplx.kernels.encoder import EncoderKernels
-from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack
+from mtplx.kernels.interface import (
+    DecoderWeights,
+    HeadInput,
+    HeadInputWeights,
+    Layer,
+    Projection,
+    Stack,
+)
 from mtplx.kernels.quantization import Quantization, format_of, group_size_for
 from mtplx.kernels.recurrence import DeltaRule, DeltaWeights, RecurrentState
 from mtplx.kernels.selection import Selection
@@ -76,6 +83,10 @@ class KernelRegistry:
 
     def fuse_stack(self, layers: Sequence[Layer]) -> Stack | None:
         """All layers as one kernel, where there is one."""
+        return None
+
+    def fuse_head_input(self, weights: HeadInputWeights) -> HeadInput | None:
+        """An MTP head's embedding, input norms and projections as one kernel, if there is one."""
         return None
 
     @property

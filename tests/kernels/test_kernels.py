@@ -20,7 +20,10 @@ from mtplx.kernels.cpu.paged_cache import PagedCache
 from mtplx.kernels.cpu.registry import CpuKernels
 from mtplx.kernels.interface import Span
 from mtplx.kernels.quantization import Quantization
+from mtplx.kernels.registry import KernelRegistry
 from mtplx.kernels.sampling import SamplingParams, noise_key
+from mtplx.models.heads import mtp
+from mtplx.models.heads.mtp_module import HeadModule, Wiring
 from mtplx.models.layers.attention import AttentionLayer, attention_layer
 from mtplx.models.layers.stack import SequentialStack
 from mtplx.models.target import ForwardBatch
@@ -218,6 +221,37 @@ def test_a_fused_stack_equals_its_layers_in_turn(llama):
         stack(x, list(map(Span, caches, (3, 9), (0, 0))), ())
         results.append(mx.stack(stack(x, list(map(Span, caches, (7, 5), (3, 9))), (1, 0))))
     assert len(fused.new_caches()) == 1 and mx.array_equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("aux_count", "hidden_first", "bits"), [(0, False, 8), (2, False, 4), (1, True, 8)]
+)
+def test_a_heads_fused_input_matches_stock(kernels, aux_count, hidden_first, bits):
+    mx.random.seed(0)
+    module = HeadModule(nn.Module(), 64, 1e-5, aux_count, Wiring(hidden_first))
+    module.embedding = nn.Embedding(40, 64)
+    for norm in module.input_norms:
+        norm.weight = mx.random.uniform(0.5, 2, (64,))
+    module.set_dtype(mx.float16)  # the kernels store scales in half precision
+    nn.quantize(module, 32, bits)
+    module.set_dtype(mx.float32)
+    tokens, states = mx.arange(3, 33, 3), mx.random.normal((10, 64 * (1 + aux_count)))
+    inputs = [(tokens, states), (tokens[:1], states[:1, :64])]  # a first step, and a later one
+    stock = mtp._input_function(module, module.embedding, KernelRegistry())
+    expected = [stock(*each) for each in inputs]
+    kernels.prepare(module, None)
+    fused = mtp._input_function(module, module.embedding, kernels)
+    assert isinstance(fused, kernels.library.HeadInput)
+    for each, theirs in zip(inputs, expected, strict=True):
+        assert close(fused(*each), theirs, MATMUL_TOLERANCE)
+    with pytest.raises(ValueError, match="width"):
+        fused(tokens, states[:, :32])
+
+
+def test_the_device_reads_any_array_as_mlx_does():
+    device, numbers = platforms.select_platform().device, mx.arange(6)
+    for array in (numbers, numbers / 3, numbers[::2], numbers[:0], numbers > 2, numbers[None]):
+        assert device.read(array) == array.tolist() == device.read(array)  # lazy, then evaluated
 
 
 def test_a_cache_is_read_only_after_its_pending_writes(llama):

@@ -77,18 +77,10 @@ struct DeltaLayer : Shared<DeltaLayer> {
   };
 
   void project(const float* x, int rows, Scratch& s) const {
-    int panels = 0;
     s.readers.clear();
-    for (const Projection& projection : projections) {
-      s.readers.push_back(projection.matrix.get());
-      panels += projection.matrix->panels();
-    }
+    for (const Projection& projection : projections) s.readers.push_back(projection.matrix.get());
     s.normed.set(x, rows, input_gain, eps, s.readers);
-    for_panels(panels, rows, [&](int panel, int row, int count) {
-      int which = 0;
-      while (panel >= s.readers[which]->panels()) panel -= s.readers[which++]->panels();
-      PanelResult result;
-      multiply_panel(*s.readers[which], panel, s.normed.of(which), row, count, result);
+    s.normed.project([&](int which, int panel, int row, int count, const PanelResult& result) {
       const int* columns = &projections[which].columns[panel * kPanel];
       const int outputs = std::min(kPanel, s.readers[which]->outputs - panel * kPanel);
       const bool is_consecutive =

@@ -6,6 +6,7 @@ import math
 import os
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import mlx.core as mx
 
@@ -42,6 +43,10 @@ class CpuDevice(Device):
         evaluate = self._library.evaluate_holding_gil if brief else self._library.evaluate
         if not evaluate(arrays):
             super().wait(arrays)
+
+    def read(self, array: mx.array) -> list[Any]:
+        """Tokens and confidences are read without giving the GIL to another thread."""
+        return self._library.read_vector(array) or super().read(array)
 
     def memory_in_use(self) -> int:
         """The whole process, since MLX does not know of our matrices."""

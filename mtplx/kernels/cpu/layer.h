@@ -133,23 +133,15 @@ struct Layer : Shared<Layer> {
     }
   }
 
-  // All projections run as one job, in which each has a stretch of the panels.
   void project(const float* x, Scratch& s, bool with_queries) const {
     std::vector<const Matrix*> matrices;
     for (const Matrix* m : {key.get(), value.get(), with_queries ? query.get() : nullptr}) {
       if (m) matrices.push_back(m);
     }
-    int panels = 0;
-    for (const Matrix* m : matrices) panels += m->panels();
     s.normed.set(x, s.rows(), attention_gain, eps, matrices);
     float* projected = reserve(s.projected, s.rows() * projected_width());
-    for_panels(panels, s.rows(), [&](int panel, int row, int count) {
-      int which = 0;
-      while (panel >= matrices[which]->panels()) panel -= matrices[which++]->panels();
-      const Matrix* m = matrices[which];
-      const int column = (m == query.get() ? 2 : which) * kv_width() + panel * kPanel;
-      PanelResult result;
-      multiply_panel(*m, panel, s.normed.of(which), row, count, result);
+    s.normed.project([&](int which, int panel, int row, int count, const PanelResult& result) {
+      const int column = (matrices[which] == query.get() ? 2 : which) * kv_width() + panel * kPanel;
       for (int r = 0; r < count; r++) {
         std::memcpy(projected + (row + r) * projected_width() + column, result[r], sizeof result[r]);
       }

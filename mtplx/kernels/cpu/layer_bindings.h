@@ -36,16 +36,19 @@ inline std::shared_ptr<Layer> make_layer(const std::vector<std::optional<Weights
   return layer;
 }
 
-inline std::shared_ptr<Mlp> make_gemma_mlp(Weights gate, Weights up, Weights down, const std::vector<float>& gain,
-                                           const std::vector<float>& output_gain, float eps) {
-  return std::make_shared<DenseMlp>(GatedMatrices{gate, up, down, Activation::kGelu}, gain, eps, output_gain);
+// Gemma's has GELU in place of SiLU, and a norm of its output.
+inline std::shared_ptr<Mlp> make_dense_mlp(Weights gate, Weights up, Weights down, const std::vector<float>& gain,
+                                           float eps, bool uses_gelu, const std::vector<float>& output_gain) {
+  const Activation activation = uses_gelu ? Activation::kGelu : Activation::kSilu;
+  return std::make_shared<DenseMlp>(GatedMatrices{gate, up, down, activation}, gain, eps, output_gain);
 }
 
 inline void add_layer(nanobind::module_& module) {
   using namespace nanobind::literals;
   module.def("layer", make_layer, "matrices"_a, "gains"_a, "biases"_a, "attention_gain"_a, "mlp"_a, "rope"_a, "heads"_a,
              "kv_heads"_a, "eps"_a, "query_scale"_a.none(), "window"_a);
-  module.def("gemma_mlp", make_gemma_mlp);
+  module.def("dense_mlp", make_dense_mlp, "gate"_a, "up"_a, "down"_a, "gain"_a, "eps"_a, "uses_gelu"_a = false,
+             "output_gain"_a = std::vector<float>());
   nanobind::class_<Layer>(module, "Layer")
       .def_prop_ro("page_size", &Layer::page_size)
       .def_rw("output_scale", &Layer::output_scale)

@@ -13,6 +13,7 @@
 #include "evaluate.h"
 #include "experts_module.h"
 #include "gemm.h"
+#include "head_input.h"
 #include "layer_bindings.h"
 #include "machine_limits.h"
 #include "primitive.h"
@@ -85,8 +86,23 @@ mx::array normalise(const mx::array& x, const mx::array& gain, float eps) {
   return Kernel::call("Norm", {dense(x), dense(gain)}, {x.shape()}, {mx::float32}, body)[0];
 }
 
-std::shared_ptr<Mlp> make_dense_mlp(Weights gate, Weights up, Weights down, const std::vector<float>& gain, float eps) {
-  return std::make_shared<DenseMlp>(GatedMatrices{gate, up, down}, gain, eps);
+// The values of a vector that has been evaluated, or else None. MLX's `tolist` always releases the GIL.
+nb::object read_vector(const mx::array& x) {
+  if (x.ndim() != 1 || !x.is_available() || !x.flags().row_contiguous || !x.size()) return nb::none();
+  if (x.dtype() == mx::int32) return nb::cast(std::vector(x.data<int32_t>(), x.data<int32_t>() + x.size()));
+  if (x.dtype() == mx::float32) return nb::cast(std::vector(x.data<float>(), x.data<float>() + x.size()));
+  return nb::none();
+}
+
+void add_head_input(nb::module_& module) {
+  using namespace nb::literals;
+  auto make = [](Weights embedding, Weights projection, std::optional<Weights> aux_projection, FloatLists gains,
+                 float eps, bool hidden_first) {
+    return std::make_shared<HeadInput>(embedding, projection, aux_projection, std::move(gains), eps, hidden_first);
+  };
+  module.def("head_input", make, "embedding"_a, "projection"_a, "aux_projection"_a.none(), "gains"_a, "eps"_a,
+             "hidden_first"_a);
+  nb::class_<HeadInput>(module, "HeadInput").def("__call__", &HeadInput::call);
 }
 
 mx::array run_copies(const mx::array& logits, const mx::array& ids, const mx::array& context, const mx::array& bonuses,
@@ -258,20 +274,22 @@ NB_MODULE(mtplx_cpu, module) {
   module.attr("instruction_set") = kInstructionSet;
   module.attr("dot_products") = wide::kDotProducts;
   module.attr("page") = kPage;
+  module.attr("panel") = kPanel;
   module.def("use_threads", [](int threads) { pool().grow(threads); });
   module.def("seconds", Kernel::seconds);
   module.def("evaluate", evaluate, nb::call_guard<nb::gil_scoped_release>());
   module.def("evaluate_holding_gil", evaluate);
+  module.def("read_vector", read_vector);
   module.def("matrix", make_matrix);
   module.def("favour_copies", run_copies);
   module.def("norm", normalise);
-  module.def("dense_mlp", make_dense_mlp);
   module.def("sample", run_sample, "logits"_a, "draws"_a, "ids"_a = nb::none());
   module.def("distribution", run_distribution);
   add_rows_and_gradients(module);
   add_encoder(module);
   add_experts(module);
   add_delta(module);
+  add_head_input(module);
   nb::class_<Arena>(module, "Arena").def(nb::init<size_t>()).def("view", [](const Arena& arena) {
     return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(arena.data()), arena.size, PyBUF_WRITE));
   });

@@ -9,7 +9,14 @@ import mlx.nn as nn
 from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, SuScaledRoPE, YarnRoPE
 
 from mtplx.kernels.cpu.paged_cache import PagedCache, PagedWindowCache
-from mtplx.kernels.interface import DecoderWeights, GemmaParts, GridPositions, Span
+from mtplx.kernels.interface import (
+    DecoderWeights,
+    GemmaParts,
+    GridPositions,
+    HeadInput,
+    HeadInputWeights,
+    Span,
+)
 
 ATTENTION_MATRICES = 4  # the first of a layer's matrices, which alone may have biases
 
@@ -68,9 +75,8 @@ def _gain(norm: Any) -> list[float]:
 
 def _mlp(library: ModuleType, weights: DecoderWeights) -> Any:
     matrices, norm = [m.matrix for m in weights.matrices[ATTENTION_MATRICES:]], weights.norms[1]
-    if weights.gemma:
-        return library.gemma_mlp(*matrices, _gain(norm), _gain(weights.gemma.mlp_norm), norm.eps)
-    return library.dense_mlp(*matrices, _gain(norm), norm.eps)
+    output_gain = _gain(weights.gemma and weights.gemma.mlp_norm)
+    return library.dense_mlp(*matrices, _gain(norm), norm.eps, bool(weights.gemma), output_gain)
 
 
 def _complete_gemma(kernel: Any, gemma: GemmaParts) -> None:
@@ -81,6 +87,16 @@ def _complete_gemma(kernel: Any, gemma: GemmaParts) -> None:
     if gemma.per_layer_matrices:
         matrices = [m.matrix for m in gemma.per_layer_matrices]
         kernel.take_per_layer_input(*matrices, _gain(gemma.per_layer_norm), gemma.layer_index)
+
+
+def fuse_head_input(library: ModuleType, weights: HeadInputWeights) -> HeadInput | None:
+    modules = weights.embedding, weights.projection, weights.aux_projection
+    if not all(m is None or (isinstance(m, PackedMatrix) and "bias" not in m) for m in modules):
+        return None
+    matrices = [None if m is None else m.matrix for m in modules]
+    gains, eps = [_gain(norm) for norm in weights.norms], weights.norms[0].eps
+    kernel: HeadInput = library.head_input(*matrices, gains, eps, weights.hidden_first)
+    return kernel
 
 
 class FusedLayer:

@@ -63,6 +63,21 @@ class NormedInput {
   // The input of the reader at this index.
   const Activations& of(int reader) const { return readers_[reader]->gains() ? own_[reader] : shared_; }
 
+  // Multiplies by all readers as one job, in which each has a stretch of the panels. Calls
+  // write(reader, panel, row, count, result) for each panel and block of rows.
+  template <class Write>
+  void project(const Write& write) const {
+    int panels = 0;
+    for (const Matrix* m : readers_) panels += m->panels();
+    for_panels(panels, shared_.rows, [&](int panel, int row, int count) {
+      int reader = 0;
+      while (panel >= readers_[reader]->panels()) panel -= readers_[reader++]->panels();
+      PanelResult result;
+      multiply_panel(*readers_[reader], panel, of(reader), row, count, result);
+      write(reader, panel, row, count, result);
+    });
+  }
+
   const float* floats() const { return floats_.data(); }
 
  private:

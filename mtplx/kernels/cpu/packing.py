@@ -27,7 +27,6 @@ from mtplx.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-PANEL = 16  # outputs; each expert must start at a panel of its own
 MAX_BIAS = 255  # scales and biases are stored in half precision, times 256
 MIN_CACHED_BYTES = 32 * 2**20  # smaller models are quick enough to pack at every start
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
@@ -36,12 +35,13 @@ READ_CHUNK_BYTES = 8 * 2**20
 
 
 def _layout(
-    path: str, leaf: Any, quantization: Quantization | None
+    library: ModuleType, path: str, leaf: Any, quantization: Quantization | None
 ) -> tuple[int, int, int, int] | None:
     """Outputs, inputs, bits and group size, for a matrix that the kernels can take."""
     if quantization and path in quantization.floats:
         return None
-    if type(leaf) in (SwitchLinear, QuantizedSwitchLinear) and leaf.output_dims % PANEL:
+    # Each expert must start at a panel of its own.
+    if type(leaf) in (SwitchLinear, QuantizedSwitchLinear) and leaf.output_dims % library.panel:
         return None
     is_float = type(leaf) in (nn.Linear, nn.Embedding, SwitchLinear)
     if is_float and quantization and (size := group_size_for(leaf.weight)):
@@ -86,7 +86,9 @@ def pack_matrices(
     """
     leaves = dict(sorted(module.named_modules()))
     layouts = {
-        path: found for path in leaves if (found := _layout(path, leaves[path], quantization))
+        path: found
+        for path in leaves
+        if (found := _layout(library, path, leaves[path], quantization))
     }
     if not layouts:
         return

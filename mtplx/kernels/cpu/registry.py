@@ -11,9 +11,16 @@ from mlx_lm.models import gemma3_text
 from mtplx.kernels.cpu.encoder import LANES, CpuEncoderKernels
 from mtplx.kernels.cpu.experts import fuse_mixture
 from mtplx.kernels.cpu.hybrid import HybridStack, fuse_delta_layer
-from mtplx.kernels.cpu.modules import FusedLayer, FusedStack, PackedMatrix
+from mtplx.kernels.cpu.modules import FusedLayer, FusedStack, PackedMatrix, fuse_head_input
 from mtplx.kernels.cpu.packing import pack_matrices
-from mtplx.kernels.interface import DecoderWeights, Layer, Projection, Stack
+from mtplx.kernels.interface import (
+    DecoderWeights,
+    HeadInput,
+    HeadInputWeights,
+    Layer,
+    Projection,
+    Stack,
+)
 from mtplx.kernels.modules import Replaced, replace_modules
 from mtplx.kernels.quantization import Quantization
 from mtplx.kernels.recurrence import DeltaRule, DeltaWeights, RecurrentState
@@ -57,6 +64,9 @@ class CpuKernels(KernelRegistry):
         if len(fused) < len(layers) or len({layer.window for layer in fused}) > 1:
             return None
         return FusedStack(self.library, fused)
+
+    def fuse_head_input(self, weights: HeadInputWeights) -> HeadInput | None:
+        return fuse_head_input(self.library, weights)
 
     def slice_lm_head(self, output: Any, ids: mx.array) -> Projection:
         if not isinstance(output, PackedMatrix):

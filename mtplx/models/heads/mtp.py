@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Cache, Span
+from mtplx.kernels.interface import Cache, HeadInput, HeadInputWeights, Span
 from mtplx.kernels.platform import Platform
 from mtplx.kernels.quantization import Quantization
 from mtplx.kernels.registry import KernelRegistry
@@ -43,10 +43,7 @@ class MtpHead(Head):
         kernels.prepare(self.module, quantization)
         self._layer = recipe.make_layer(self.module.layers[0], kernels)
         self._stack = build_stack([self._layer], platform)
-        # Not a method: a reference cycle would keep a replaced head in memory.
-        self._project_input = functools.partial(
-            _project_input, self.module, target.embedding, kernels
-        )
+        self._project_input = _input_function(self.module, target.embedding, kernels)
         self._compiled_input = kernels.compile(self._project_input)
 
     def new_cache(self, target_cache: ModelCache) -> Cache:
@@ -76,6 +73,16 @@ class MtpHead(Head):
         span = Span([self._layer.new_cache()], len(tokens), 0)
         x = self._stack(self._project_input(tokens, states), [span], ())[0]
         return self.module.finish(x).features
+
+
+def _input_function(module: HeadModule, embedding: Any, kernels: KernelRegistry) -> HeadInput:
+    """It is not a method, since a reference cycle would keep a replaced head in memory."""
+    weights = HeadInputWeights(
+        embedding, module.input_norms, module.fc, module.get("tap_fc"), module.wiring.hidden_first
+    )
+    return kernels.fuse_head_input(weights) or functools.partial(
+        _project_input, module, embedding, kernels
+    )
 
 
 def _project_input(
