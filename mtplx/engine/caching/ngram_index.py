@@ -73,11 +73,10 @@ class NgramIndex:
                     best_length, best_end = length, end
         return NgramMatch(best_length, best_end)
 
-    def follow(self, match: NgramMatch, context: Sequence[int]) -> NgramMatch:
+    def follow(self, length: int, end: int, context: Sequence[int]) -> tuple[int, int]:
         """The match for `context`, given the one for all but its last token."""
-        length, end = match
         if length and end + 1 < len(self.tokens) and self.tokens[end] == context[-1]:
-            return NgramMatch(length + 1, end + 1)
+            return length + 1, end + 1
         return self.find(context)
 
     def _match_length(self, context: Sequence[int], end: int) -> int:

@@ -5,9 +5,9 @@ two matches vote on each draft token, and so does the head where the host has re
 """
 
 from collections.abc import Sequence as Items
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from mtplx.engine.caching.ngram_index import MAX_MATCH, NgramIndex, NgramMatch
+from mtplx.engine.caching.ngram_index import MAX_MATCH, NgramIndex
 from mtplx.engine.caching.ngram_store import BOUNDARY, NgramStore
 from mtplx.engine.caching.prefix_cache import PrefixCache
 from mtplx.engine.drafting.budget import DraftBudget
@@ -18,51 +18,41 @@ from mtplx.engine.sequence import Sequence
 MIN_SURVIVAL = 0.05  # a guess ends where so little chance is left that it is all right
 
 
-class Cursor(NamedTuple):
-    """Where some text's end matches in one index."""
+@dataclass(slots=True)
+class Cursor:
+    """Where some text's end matches in one index; see `NgramMatch`."""
 
     voter: Voter
     source: NgramIndex
-    match: NgramMatch
-
-    def next_token(self, drafted: Items[int]) -> int:
-        """What followed the match, or BOUNDARY if nothing did. A match that reaches the end of the
-        sequence is a loop, which goes on through the tokens that have been `drafted`."""
-        (length, end), tokens = self.match, self.source.tokens
-        if not length:
-            return BOUNDARY
-        return tokens[end] if end < len(tokens) else drafted[end - len(tokens)]
-
-    def advanced(self) -> "Cursor":
-        length, end = self.match
-        return Cursor(self.voter, self.source, NgramMatch(length + 1, end + 1))
-
-    def searched(self, context: Items[int]) -> "Cursor":
-        return Cursor(self.voter, self.source, self.source.find(context))
+    length: int
+    end: int
+    token: int = BOUNDARY  # what it last voted for, if anything
 
 
 class Lookahead:
     """The matches for a sequence followed by draft tokens."""
 
     def __init__(self, cursors: list[Cursor], tokens: list[int]) -> None:
-        self.cursors = cursors
-        self.drafted: list[int] = []
+        self._cursors = [Cursor(each.voter, each.source, each.length, each.end) for each in cursors]
+        self._drafted: list[int] = []
         self._context = tokens[-MAX_MATCH:]
-
-    def votes(self) -> list[Vote]:
-        return _votes_of(self.cursors, self.drafted)
+        self.votes = _votes_of(self._cursors, ())  # on the next token
 
     def append(self, token: int, search: bool) -> None:
         """A match that `token` breaks is dropped, or with `search` another is looked for."""
         self._context.append(token)
-        cursors = []
-        for cursor in self.cursors:
-            if cursor.next_token(self.drafted) == token:
-                cursors.append(cursor.advanced())
+        self._drafted.append(token)
+        cursors, self._cursors = self._cursors, []
+        for cursor in cursors:
+            if cursor.token == token:
+                cursor.length += 1
+                cursor.end += 1
             elif search:
-                cursors.append(cursor.searched(self._context))
-        self.cursors = cursors
-        self.drafted.append(token)
+                cursor.length, cursor.end = cursor.source.find(self._context)
+            else:
+                continue
+            self._cursors.append(cursor)
+        self.votes = _votes_of(self._cursors, self._drafted)
 
 
 class NgramState:
@@ -75,14 +65,17 @@ class NgramState:
         self._head_votes: list[Vote] = []  # on the tokens that have not been read yet
 
     def look_ahead(self, tokens: list[int]) -> Lookahead:
-        """Catch up with the sequence, and start a draft at its end."""
+        """Start a draft at the sequence's end."""
+        self._catch_up(tokens)
+        return Lookahead(self._cursors, tokens)
+
+    def _catch_up(self, tokens: list[int]) -> None:
         if not self._cursors:
             self.index.extend(tokens[len(self.index.tokens) :])
             self._search(tokens)
         self._read_all(tokens)
         if self.store and self._cursors[-1].source is not self.store.shared:
             self._search(tokens)
-        return Lookahead(self._cursors, tokens)
 
     def rest(self, tokens: list[int]) -> None:
         """Test the last guess, and drop the matches. After some rounds without a guess, one search
@@ -93,7 +86,8 @@ class NgramState:
 
     def first_chance(self, tokens: list[int]) -> float:
         """That of the first token of a guess."""
-        return max(self._weights.chances(self.look_ahead(tokens).votes()).values(), default=0.0)
+        self._catch_up(tokens)
+        return max(self._weights.chances(_votes_of(self._cursors, ())).values(), default=0.0)
 
     def guess(self, ahead: Lookahead, max_tokens: int, head_votes: Items[Vote] = ()) -> Guess:
         """Choose the likeliest token at each position in turn. The head votes on a position only if
@@ -103,7 +97,7 @@ class NgramState:
         chances: list[float] = []
         survival = 1.0
         while len(tokens) < max_tokens and survival > MIN_SURVIVAL:
-            candidates = self._weights.chances([*ahead.votes(), *head_votes[:1]])
+            candidates = self._weights.chances([*ahead.votes, *head_votes[:1]])
             if not candidates:
                 break
             token = max(candidates, key=candidates.__getitem__)
@@ -125,16 +119,14 @@ class NgramState:
         self._weights.observe([*_votes_of(self._cursors, ()), *head_votes[:1]], token)
         self._head_votes = head_votes[1:] if head_votes and head_votes[0].token == token else []
         self.index.extend([token])
-        self._cursors = [
-            Cursor(voter, source, source.follow(match, context))
-            for voter, source, match in self._cursors
-        ]
+        for cursor in self._cursors:
+            cursor.length, cursor.end = cursor.source.follow(cursor.length, cursor.end, context)
 
     def _search(self, tokens: list[int]) -> None:
         sources = {Voter.OWN_TEXT: self.index}
         if self.store:
             sources[Voter.OTHER_REPLIES] = self.store.shared
-        self._cursors = [Cursor(voter, each, each.find(tokens)) for voter, each in sources.items()]
+        self._cursors = [Cursor(voter, each, *each.find(tokens)) for voter, each in sources.items()]
 
 
 class NgramDrafter(LookupDrafter[NgramState]):
@@ -193,8 +185,13 @@ class NgramDrafter(LookupDrafter[NgramState]):
 
 
 def _votes_of(cursors: list[Cursor], drafted: Items[int]) -> list[Vote]:
-    return [
-        Vote.of_match(token, cursor.voter, cursor.match.length)
-        for cursor in cursors
-        if (token := cursor.next_token(drafted)) != BOUNDARY
-    ]
+    """Each match votes for what followed it. One that reaches the end of the sequence is a loop,
+    which goes on through the tokens that have been `drafted`."""
+    votes = []
+    for cursor in cursors:
+        cursor.token, tokens, end = BOUNDARY, cursor.source.tokens, cursor.end
+        if cursor.length:
+            cursor.token = tokens[end] if end < len(tokens) else drafted[end - len(tokens)]
+        if cursor.token != BOUNDARY:
+            votes.append(Vote.of_match(cursor.token, cursor.voter, cursor.length))
+    return votes
