@@ -1,20 +1,32 @@
 """Draft from part of the vocabulary: the common tokens, the special ones and the context's own."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mtplx.kernels.interface import Projection, to_list
+from mtplx.kernels.interface import Projection, concatenate, to_list
 from mtplx.models.loader import LoadedModel
+
+# A new token makes the last part of the output layer be copied again, so a long part is left alone
+# until this many more have come.
+MAX_RECENT_TOKENS = 64
+
+
+class Part(NamedTuple):
+    """Some tokens, and their rows of the output layer."""
+
+    tokens: list[int]
+    output: Projection
 
 
 @dataclass
 class ContextTokens:
-    """The tokens that one sequence adds to the common ones, with their rows of the output layer."""
+    """The tokens that one sequence adds to the common ones."""
 
     num_read: int = 0  # of the sequence's tokens
     added: set[int] = field(default_factory=set)
-    output: Projection | None = None
+    parts: list[Part] = field(default_factory=list)  # at most two
     ids: mx.array | None = None  # the common tokens, then the added ones
 
 
@@ -40,11 +52,20 @@ class DraftVocabulary:
         new = set(tokens[context.num_read :]) - self._common - context.added
         context.num_read = len(tokens)
         if new or (self._special and not context.added):
-            context.added |= new | self._special
-            ids = mx.array(sorted(context.added))
-            context.output = self._kernels.slice_lm_head(self._whole_output, ids)
-            context.ids = mx.concatenate([self._ids, ids])
-        common = self._output(features)
-        if context.output is None or context.ids is None:
-            return common, self._ids
-        return mx.concatenate([common, context.output(features)], axis=-1), context.ids
+            self._add(context, (new | self._special) - context.added)
+        parts = [self._output(features)]
+        for part in context.parts:
+            parts.append(part.output(features))
+        return concatenate(parts, axis=-1), self._ids if context.ids is None else context.ids
+
+    def _add(self, context: ContextTokens, new: set[int]) -> None:
+        context.added |= new
+        tokens, parts = sorted(new), context.parts
+        if parts and len(parts[-1].tokens) < MAX_RECENT_TOKENS:
+            tokens = parts.pop().tokens + tokens
+        elif len(parts) > 1:
+            tokens, parts = sorted(context.added), []
+        output = self._kernels.slice_lm_head(self._whole_output, mx.array(tokens))
+        context.parts = [*parts, Part(tokens, output)]
+        added = [token for part in context.parts for token in part.tokens]
+        context.ids = mx.concatenate([self._ids, mx.array(added)])

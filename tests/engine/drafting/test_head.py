@@ -5,6 +5,7 @@ import pytest
 
 import mtplx
 from mtplx.engine.drafting.budget import DraftBudget
+from mtplx.engine.drafting.vocabulary import ContextTokens, DraftVocabulary
 from tests.support import tiny
 from tests.support.conversations import PROMPT
 from tests.support.models import batcher_for, generate_in_chunks, load
@@ -90,6 +91,23 @@ def test_a_small_model_drafts(checkpoint, tmp_path, family):
     tiny.save_tokenizer(small, special=tiny.SPECIAL[::-1])
     with pytest.raises(mtplx.ModelError, match="another vocabulary"):
         load(checkpoint(family), head=small)
+
+
+def test_a_draft_vocabulary_grows_without_copying_all_of_its_rows_again(llama, monkeypatch):
+    monkeypatch.setattr("mtplx.engine.drafting.vocabulary.MAX_RECENT_TOKENS", 8)
+    kernels, head, copied = llama.platform.kernels, llama.loaded.head, []
+    vocabulary, context, cut = (
+        DraftVocabulary(llama.loaded, 32),
+        ContextTokens(),
+        kernels.slice_lm_head,
+    )
+    monkeypatch.setattr(kernels, "slice_lm_head", lambda *a: copied.append(len(a[1])) or cut(*a))
+    features, tokens = llama.loaded.target.embed(mx.array([5])), list(range(250, 110, -1))
+    for length in range(100, len(tokens)):
+        logits, ids = vocabulary.logits(features, tokens[:length], context)
+        assert len(set(ids.tolist())) == len(ids) and set(tokens[:length]) <= set(ids.tolist())
+        assert mx.allclose(logits, head.logits(features)[:, ids], atol=1e-5)
+    assert len(context.parts) <= 2 and sum(copied) < 30 * len(copied)
 
 
 def test_a_trimmed_draft_vocabulary_keeps_the_contexts_tokens(model):
