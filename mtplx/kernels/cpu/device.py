@@ -37,6 +37,11 @@ class CpuDevice(Device):
         self._library = library
         library.use_threads(thread_count())
 
+    def dispatch(self, arrays: list[mx.array]) -> None:
+        """MLX's thread has no core to itself, so it would do the same work more slowly."""
+        if not self._library.evaluate(arrays):
+            super().dispatch(arrays)
+
     def wait(self, arrays: list[mx.array], brief: bool = False) -> None:
         """Evaluate on this thread if the graph allows it (see evaluate.h), or else on MLX's."""
         # Another thread would keep the GIL for longer than a draft takes, so it waits for the pass.
