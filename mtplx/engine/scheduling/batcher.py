@@ -6,7 +6,7 @@ from concurrent import futures
 from typing import NamedTuple
 
 from mtplx.engine.job import Job
-from mtplx.engine.round.batch import InFlight, ScheduledBatch, StepOutput
+from mtplx.engine.round.batch import InFlight, ScheduledBatch, ScheduledSequence, StepOutput
 from mtplx.engine.round.engine import Engine
 from mtplx.engine.scheduling.scheduler import Scheduler, default_chunk_tokens
 from mtplx.engine.scheduling.time_sharing import PrefillPacer
@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 
 MASK_WAIT_SECONDS = 0.01  # after which `step` returns, so that its caller can add jobs
 MAX_UNATTRIBUTED_FAULTS = 3  # steps in a row that fail with no request to blame
+# A reply that runs alone is scheduled again after this many tokens, which its share of the memory
+# has room for. Only the memory that it leaves to the prefix cache can have changed by then.
+SCHEDULE_TOKENS = 16
 
 
 class Update(NamedTuple):
@@ -54,6 +57,7 @@ class Batcher:
         self._suspects: list[Sequence] = []
         self._failures: list[Update] = []
         self._unattributed_faults = 0
+        self._repeats_until = 0  # the length up to which a lone reply's last schedule holds
         self._pacer, self._paces_prefill = PrefillPacer(), paces_prefill
 
     @property
@@ -67,6 +71,10 @@ class Batcher:
     def add(self, job: Job) -> None:
         self._jobs[job.sequence] = job
         self.waiting.append(job.sequence)
+
+    def schedule_again(self) -> None:
+        """The memory budget has changed."""
+        self._repeats_until = 0
 
     def step(self) -> list[Update]:
         """Advance by about one round. Returns the new pieces of text, and the jobs that failed.
@@ -155,6 +163,8 @@ class Batcher:
 
     def _next_batch(self) -> ScheduledBatch:
         """Follow the scheduler. The batch is empty if the round in flight must finish first."""
+        if len(self.running) == 1 and not self.waiting and self._repeats(self.running[0]):
+            return [ScheduledSequence(self.running[0], 1)]
         while True:
             paused = [sequence for sequence in self.running if not self._may_run(sequence)]
             plan = self._scheduler.schedule(
@@ -175,8 +185,17 @@ class Batcher:
             if plan.free_bytes is not None:
                 self.engine.fit_in(plan.free_bytes, plan.running)
             if not plan.to_attach:
+                is_lone = len(self.running) == len(plan.batch) == 1 and not has_prefill
+                self._repeats_until = (
+                    len(self.running[0].tokens) + SCHEDULE_TOKENS if is_lone else 0
+                )
                 return plan.batch
             self._attach(plan.to_attach)
+
+    def _repeats(self, sequence: Sequence) -> bool:
+        is_recent = len(sequence.tokens) < self._repeats_until
+        can_decode = sequence.can_decode and sequence.remaining_tokens > 0
+        return is_recent and can_decode and self._may_run(sequence)
 
     def _may_run(self, sequence: Sequence) -> bool:
         if sequence.finish_reason or self._jobs[sequence].has_ended:

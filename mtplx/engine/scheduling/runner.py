@@ -153,6 +153,8 @@ class ModelRunner:
             budget.cache_limit = limit
         if self.batcher and self.batcher.is_idle:
             self.batcher.engine.fit_in(limit)
+        elif self.batcher:
+            self.batcher.schedule_again()
 
     def unload(self, why: str) -> None:
         """Its unfinished jobs wait again, and later go on with the same text. Drain it first."""

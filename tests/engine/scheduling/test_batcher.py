@@ -65,3 +65,15 @@ def test_a_paused_reply_goes_on_from_the_cache(checkpoint, family, load):
     assert update.event.tokens, "one pass is enough"
     run_to_the_end(batcher)
     assert job.output.result.tokens == model.generate_afresh(*request).tokens
+
+
+def test_a_lone_reply_is_scheduled_again_only_as_it_grows_or_its_memory_changes(llama, monkeypatch):
+    job = llama.new_job([1, 2], llama.options(depth=0, max_tokens=60, ignore_eos=True))
+    batcher, fitted_at = batcher_for(llama, [job], memory=llama.budget), []
+    tokens = job.sequence.tokens
+    monkeypatch.setattr(batcher.engine, "fit_in", lambda *_: fitted_at.append(len(tokens)))
+    while len(tokens) < 40:
+        batcher.step()
+    batcher.schedule_again()
+    run_to_the_end(batcher)
+    assert [length for length in fitted_at if 2 < length < 62] == [3, 19, 35, 40, 56]
