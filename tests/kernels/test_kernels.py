@@ -248,6 +248,24 @@ def test_a_heads_fused_input_matches_stock(kernels, aux_count, hidden_first, bit
         fused(tokens, states[:, :32])
 
 
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_kernel_reads_any_slice_or_concatenation(kernels, is_lazy):
+    values = mx.arange(96.0).reshape(6, 16)
+    mx.eval(values)
+    for source in (values, values.T.T[::-1], mx.concatenate([values.T, values.T], axis=1).T):
+        x = kernels.scale(source, 1) if is_lazy else source
+        for part in (
+            x[2:5],
+            x[::2],
+            x[::-1],
+            x[1:3, ::-1],
+            x[:, :8],
+            x[1:][1:],
+            mx.concatenate([x, x], 1),
+        ):
+            assert mx.array_equal(kernels.scale(part, 2), 2 * part)
+
+
 def test_the_device_reads_any_array_as_mlx_does():
     device, numbers = platforms.select_platform().device, mx.arange(6)
     for array in (numbers, numbers / 3, numbers[::2], numbers[:0], numbers > 2, numbers[None]):

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <string_view>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
@@ -103,10 +104,19 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Whether x is row contiguous, or is sure to be once it has been evaluated.
+inline bool is_dense(const mx::array& x) {
+  if (x.is_available()) return x.flags().row_contiguous;
+  if (!x.has_primitive()) return false;
+  const std::string_view name = x.primitive().name();
+  if (name != "Slice") return name == "Concatenate" || dynamic_cast<Kernel*>(&x.primitive());
+  const mx::array& whole = x.inputs()[0];
+  const auto steps = std::get<2>(static_cast<mx::Slice&>(x.primitive()).state());
+  return x.ndim() == 2 && x.size() && x.shape(1) == whole.shape(1) && steps == mx::Shape{1, 1} && is_dense(whole);
+}
+
 inline mx::array dense(const mx::array& x, mx::Dtype dtype = mx::float32) {
-  bool ours = x.has_primitive() && dynamic_cast<Kernel*>(&x.primitive());
-  bool ready = x.is_available() && x.flags().row_contiguous;
-  return (ours || ready) && x.dtype() == dtype ? x : mx::contiguous(mx::astype(x, dtype));
+  return x.dtype() == dtype && is_dense(x) ? x : mx::contiguous(mx::astype(x, dtype));
 }
 
 inline mx::array evaluated(const mx::array& x, mx::Dtype dtype = mx::float32) {
