@@ -22,6 +22,8 @@ TRIAL_ROUNDS = 16  # the head drafts this often before it can be found too slow
 PROBE_GAIN = 0.6  # tokens that a lookup must promise to take a probe's round from the head
 # Estimates move slowly, so a plan serves this many rounds, which are then learnt from together.
 PLAN_ROUNDS = 8
+# While nothing is drafted, rounds are all alike, and only one in this many is learnt from.
+PLAIN_SAMPLE_ROUNDS = 4
 # The first and the longest gap, in rounds, between plain rounds. Those show the cost model what
 # drafting is compared with.
 PLAIN_GAPS = (8, 128)
@@ -71,6 +73,7 @@ class DraftPolicy:
         self._lookups = Backoff(*LOOKUP_GAPS)
         self._plan, self._plan_age = _Plan(), 0
         self._planned_for: tuple[list[Speculation], int, int] | None = None
+        self._plain_streak = 0  # rounds since the last draft
         self._unlearnt: list[tuple[Sequence[RoundStats], float | None, int]] = []
 
     def plan(
@@ -191,6 +194,10 @@ class DraftPolicy:
         self, rounds: Sequence[RoundStats], seconds: float | None, context: int = 0
     ) -> None:
         """Take in one round of each sequence. `seconds` is None if the pass had prefill too."""
+        has_drafts = any(stats.verified or stats.steps for stats in rounds)
+        self._plain_streak = 0 if has_drafts else self._plain_streak + 1
+        if self._plain_streak > PLAN_ROUNDS and self._plain_streak % PLAIN_SAMPLE_ROUNDS:
+            return
         self._unlearnt.append((rounds, seconds, context))
         self._plan_age += 1
         plan = self._plan

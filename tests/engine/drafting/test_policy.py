@@ -111,7 +111,7 @@ def test_an_untuned_policy_learns_that_rows_are_costly(machine):
 def test_drafting_resumes_when_the_head_is_right_again(steered):
     run = Run(steered)
     assert run.speed(around(0.02), 1000) < 1
-    run.speed(around(0.9), 200)
+    run.speed(around(0.9), 500)  # the longest that a probe may wait
     assert run.speed(around(0.9), 200) > 2
 
 
@@ -164,6 +164,18 @@ def test_lookups_are_rare_where_rows_are_costly_until_a_copy_begins():
 def test_every_round_looks_up_elsewhere(machine, waits_are_cheap, change):
     policy = backed_off(machine, waits_are_cheap)
     assert lookups_among(policy, replace(AUTO, **change), 40, RoundStats(0, 0)) == 40
+
+
+def test_a_plan_is_kept_for_longer_while_nothing_is_drafted():
+    def plans_among(stats):
+        policy, prices = DraftPolicy(), []
+        for _ in range(40 * PLAN_ROUNDS):
+            prices.append(policy.plan([at(1)])[0].row_prices)
+            policy.observe([stats], 1.0)
+        return len(set(map(id, prices)))
+
+    assert plans_among(RoundStats(1, 1, 1, [0.9], 1)) == 40
+    assert plans_among(RoundStats(0, 0)) == 11
 
 
 def test_a_plan_is_kept_for_some_rounds_unless_the_batch_changes():
