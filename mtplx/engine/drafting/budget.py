@@ -77,6 +77,10 @@ class DraftBudget(NamedTuple):
                 best_value, best = value, (position + 1 - count, gain)
         return best
 
+    def min_copy_chance(self) -> float:
+        """A copy whose first token is less likely than this has a `copy_length` of 0."""
+        return min(self.row_prices, default=0.0) / math.pow(self.round_price, COPY_SPEED_WEIGHT)
+
     def _best_speed(self, survivals: Sequence[float]) -> float:
         """The highest speed that any prefix of this draft gives, relative to the average speed."""
         tokens = accumulate(survivals, initial=1.0)

@@ -156,12 +156,15 @@ class NgramDrafter(LookupDrafter[NgramState]):
 
     def skips_round(self, sequence: Sequence, budget: DraftBudget) -> bool:
         """Where the head only adds its vote to a guess, it is asked first if it is more often right
-        about the first token, by more than the price of its step."""
+        about the first token, by more than the price of its step. Without the head, there is no
+        guess unless its first token could pay for a row."""
         state = self.states[sequence]
         if not budget.lookup_depth:
             state.rest(sequence.tokens)
             return True
-        if not (budget.estimator and budget.depth):
+        if not budget.depth:
+            return state.first_chance(sequence.tokens) < budget.min_copy_chance()
+        if not budget.estimator:
             return False
         return budget.head_rates[0] - state.first_chance(sequence.tokens) > budget.step_price
 

@@ -125,6 +125,14 @@ def test_a_copy_ends_where_its_rows_cost_more_than_in_another_round():
     assert budget.copy_length_after([0.97], [0.97] * 7)[0] == 2
 
 
+def test_a_copy_is_not_followed_where_no_row_could_pay(llama, monkeypatch):
+    budget = DraftBudget(0, 8, row_prices=[0.9, 0.6] + [0.7] * 6, round_price=1.5)
+    assert budget.copy_length([0.99 * budget.min_copy_chance()] + [1.0] * 7)[0] == 0
+    assert draft_for(llama, [*PASSAGE, 1, *PASSAGE[:32]], [], budget).sources
+    monkeypatch.setattr(NgramDrafter, "guess", None)
+    assert not draft_for(llama, [*PASSAGE, 1, PASSAGE[0]], [], budget).sources
+
+
 @pytest.mark.parametrize("mode", [{"depth": 1}, {"generation_mode": "auto"}])
 def test_mixed_drafts_leave_the_text_as_it_is(model, mode):
     prompt, options = list(b"abc abc ab"), {"max_tokens": 60, "ignore_eos": True, "temperature": 0}
