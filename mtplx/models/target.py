@@ -45,6 +45,17 @@ class HiddenStates(NamedTuple):
         return HiddenStates(self.final[start:stop], {i: x[start:stop] for i, x in self.aux.items()})
 
 
+class HiddenRows(NamedTuple):
+    """One sequence's rows of a pass. They are cut out only when something reads them."""
+
+    whole: HiddenStates
+    start: int
+    stop: int
+
+    def states(self) -> HiddenStates:
+        return self.whole.rows(self.start, self.stop)
+
+
 class ForwardOutput(NamedTuple):
     """Each is None unless the batch asked for it."""
 

@@ -13,7 +13,7 @@ from mtplx.engine.sequence import Sequence
 from mtplx.kernels.device import Device
 from mtplx.kernels.interface import Arrays, Run, Snapshot
 from mtplx.models.loader import LoadedModel
-from mtplx.models.target import HiddenStates
+from mtplx.models.target import HiddenRows
 
 State = TypeVar("State")
 Guess = tuple[list[int], list[float]]  # tokens, and the chance of each if those before it stand
@@ -95,7 +95,7 @@ class Drafter(ABC, Generic[State]):
         """A chance to change the draft that was chosen, whoever made it."""
         return draft
 
-    def commit(self, sequence: Sequence, hidden: HiddenStates | None) -> None:
+    def commit(self, sequence: Sequence, hidden: HiddenRows | None) -> None:
         """Called after each round. `hidden` has the rows that the sequence kept."""
 
     def snapshot(self, sequence: Sequence, start: int) -> Snapshot:

@@ -19,7 +19,7 @@ from mtplx.kernels.interface import Arrays, Cache, Run, Snapshot, Span, concaten
 from mtplx.kernels.sampling import SamplingParams
 from mtplx.models.heads.dflash import DFlash
 from mtplx.models.loader import LoadedModel
-from mtplx.models.target import HiddenStates
+from mtplx.models.target import HiddenRows, HiddenStates
 from mtplx.models.vision.prompt import NO_IMAGES, PromptImages
 from mtplx.types import MTP
 
@@ -36,7 +36,8 @@ class HeadState:
     cache: Cache
     images: PromptImages  # those that move the head's positions
     num_entries: int = 0  # in the cache
-    backlog: list[mx.array] = field(default_factory=list)  # hidden states that it has not read
+    # The hidden states that it has not read: those of whole passes, and its own rows of each.
+    backlog: list[tuple[mx.array, slice]] = field(default_factory=list)
     context_tokens: ContextTokens = field(default_factory=ContextTokens)
 
 
@@ -98,6 +99,7 @@ class HeadDrafter(Drafter[HeadState]):
         self._device, self._sampler = model.platform.device, model.platform.sampler
         self._vocabulary = functools.lru_cache(maxsize=2)(functools.partial(DraftVocabulary, model))
         self._steps_per_wait = GPU_STEPS_PER_WAIT if self._device.is_asynchronous else 1
+        self._last_pass: tuple[HiddenStates, mx.array] | None = None  # and the head's form of it
 
     def new_state(self, sequence: Sequence) -> HeadState:
         # An MTP head has its target's RoPE. Other heads were trained to count tokens.
@@ -105,10 +107,10 @@ class HeadDrafter(Drafter[HeadState]):
         return HeadState(self._head.new_cache(sequence.cache), images)
 
     def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
+        if not any(budget.depth for budget in budgets):
+            return [NO_DRAFT] * len(budgets)
         chains = [Chain(s, b, self.states[s]) for s, b in zip(sequences, budgets, strict=True)]
         drafting = [chain for chain in chains if chain.budget.depth]
-        if not drafting:
-            return [NO_DRAFT] * len(chains)
         self._step(drafting, [self._first_inputs(chain.sequence) for chain in drafting])
         for chain in drafting:
             chain.state.cache.begin()
@@ -120,11 +122,13 @@ class HeadDrafter(Drafter[HeadState]):
         self._read_confidences([chain for chain in drafting if chain.budget.reads_confidences])
         return [self._draft_of(chain) if chain.length else NO_DRAFT for chain in chains]
 
-    def commit(self, sequence: Sequence, hidden: HiddenStates | None) -> None:
+    def commit(self, sequence: Sequence, hidden: HiddenRows | None) -> None:
         state = self.states[sequence]
         if self.hidden_layers is not None:
             assert hidden
-            state.backlog.append(self._head.read(hidden))
+            if not (self._last_pass and self._last_pass[0] is hidden.whole):
+                self._last_pass = hidden.whole, self._head.read(hidden.whole)
+            state.backlog.append((self._last_pass[1], slice(hidden.start, hidden.stop)))
         if sequence.finish_reason:
             return
         if not sequence.is_decoding:
@@ -134,7 +138,11 @@ class HeadDrafter(Drafter[HeadState]):
         else:
             return
         # Left unevaluated, these would keep the target's hidden states in memory.
-        self._device.dispatch([*state.cache.arrays(), *state.backlog])
+        self._device.dispatch([*state.cache.arrays(), *(part for part, _ in state.backlog)])
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        self._last_pass = None
 
     def snapshot(self, sequence: Sequence, start: int) -> Snapshot:
         self._catch_up(sequence)
@@ -171,9 +179,10 @@ class HeadDrafter(Drafter[HeadState]):
         state.num_entries += len(tokens)
         if self.hidden_layers is None:
             return mx.array(tokens, mx.int32), mx.zeros((len(tokens), 1)), span
-        hidden, state.backlog = concatenate(state.backlog), []
+        hidden, state.backlog = concatenate([whole[rows] for whole, rows in state.backlog]), []
         if len(hidden) > len(tokens):
-            hidden, state.backlog = hidden[: len(tokens)], [mx.contiguous(hidden[len(tokens) :])]
+            hidden, rest = hidden[: len(tokens)], mx.contiguous(hidden[len(tokens) :])
+            state.backlog = [(rest, slice(None))]
         return mx.array(tokens, mx.int32), hidden, span
 
     def _step(self, chains: list[Chain], inputs: list[Inputs]) -> None:

@@ -8,7 +8,7 @@ from mtplx.engine.drafting.acceptance import RoundStats
 from mtplx.engine.drafting.drafter import Draft
 from mtplx.engine.output.processor import RoundTokens
 from mtplx.engine.sequence import Sequence
-from mtplx.models.target import HiddenStates
+from mtplx.models.target import HiddenRows, HiddenStates
 from mtplx.types import OptionError
 
 
@@ -39,7 +39,7 @@ class LaunchedSequence(NamedTuple):
     sequence: Sequence
     rows: int  # of the verify pass, including the draft's
     draft: Draft
-    hidden: HiddenStates | None
+    hidden: HiddenRows | None
     sampled: SampledTokens | OptionError | None  # None while some of the prompt remains
 
 
@@ -63,8 +63,12 @@ class StepOutput(NamedTuple):
     sequence: Sequence
     added: RoundTokens
     stats: RoundStats
-    hidden: HiddenStates | None  # of the rows that were kept, which end at `num_computed`
+    kept: HiddenRows | None  # the rows that were kept, which end at `num_computed`
     error: Exception | None = None  # it ends this sequence and no other
+
+    @property
+    def hidden(self) -> HiddenStates | None:
+        return self.kept.states() if self.kept else None
 
     @classmethod
     def of_failure(cls, sequence: Sequence, error: Exception) -> "StepOutput":

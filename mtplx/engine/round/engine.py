@@ -33,6 +33,7 @@ from mtplx.engine.sequence import Sequence, SequenceStatus
 from mtplx.kernels.interface import Snapshot
 from mtplx.models.layers.model_cache import join_snapshots, split_snapshot
 from mtplx.models.loader import LoadedModel
+from mtplx.models.target import HiddenRows
 from mtplx.types import MODEL_DRAFTERS, OptionError
 
 log = logging.getLogger(__name__)
@@ -199,7 +200,8 @@ class Engine:
         computed_before = sequence.num_computed
         tokens = sequence.commit(rows, len(draft.sources), result.tokens)
         if hidden:
-            hidden = hidden.rows(0, sequence.num_computed - computed_before)
+            whole, start, _ = hidden
+            hidden = HiddenRows(whole, start, start + sequence.num_computed - computed_before)
         for drafter in self.drafters.of(sequence):
             drafter.commit(sequence, hidden)
         accepted = max(0, len(result.tokens) - 1)

@@ -10,7 +10,7 @@ from mtplx.engine.round.batch import ScheduledBatch
 from mtplx.engine.round.image_encoder import ImageEncoder, joined
 from mtplx.engine.sequence import Sequence
 from mtplx.kernels.interface import Span, concatenate
-from mtplx.models.target import ForwardBatch, HiddenStates, ImageEmbeddings, Target
+from mtplx.models.target import ForwardBatch, HiddenRows, ImageEmbeddings, Target
 
 
 class TargetOutput(NamedTuple):
@@ -18,7 +18,7 @@ class TargetOutput(NamedTuple):
 
     rows: int
     logits: mx.array | None  # [1 + drafts, vocabulary]; None while some of the prompt remains
-    hidden: HiddenStates | None
+    hidden: HiddenRows | None
 
 
 def verify(
@@ -56,13 +56,13 @@ def verify(
         ForwardBatch(concatenate(tokens), spans, all_logit_rows, hidden_layers, joined(embeddings))
     )
     if len(spans) == 1:
-        return [TargetOutput(spans[0].rows, logits, hidden)]
+        return [TargetOutput(end, logits, HiddenRows(hidden, 0, end) if hidden else None)]
     outputs, first_row, first_logit = [], 0, 0
     for span, own_rows in zip(spans, logit_rows, strict=True):
         own_logits = None
         if own_rows and logits is not None:
             own_logits = logits[first_logit : first_logit + len(own_rows)]
-        own_hidden = hidden.rows(first_row, first_row + span.rows) if hidden else None
+        own_hidden = HiddenRows(hidden, first_row, first_row + span.rows) if hidden else None
         outputs.append(TargetOutput(span.rows, own_logits, own_hidden))
         first_row, first_logit = first_row + span.rows, first_logit + len(own_rows)
     return outputs
