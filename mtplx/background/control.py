@@ -142,6 +142,11 @@ def stop_server(server: RunningServer, force: bool = False) -> None:
 
     For one that starts at login, call `login.stop_service` next.
     """
+    _end(server, force)
+    server.record.unlink(missing_ok=True)  # it holds the API key
+
+
+def _end(server: RunningServer, force: bool) -> None:
     if not force:
         _send(server, signal.SIGTERM)
         _send(server, signal.SIGCONT)  # in case Ctrl-Z has suspended it

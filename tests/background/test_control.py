@@ -50,6 +50,7 @@ def test_start_kill_start_and_stop(cli, start, checkpoint, port, monkeypatch):
     assert httpx.get(f"{second['url']}/stats", timeout=60).status_code == 200
 
     assert cli("stop").stdout == f"Stopped the server on port {port}.\n"
+    assert not list(state_folder().glob("servers/*.json"))
     eventually(lambda: "The server exited with status 0" in cli("logs", "-n", 1).stdout)
     assert cli("stop").stdout == "No server is running.\n"
 
