@@ -6,13 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
+from mtplx.bench.dry_run.shapes import read_shapes
 from mtplx.bench.logs import compare
 from mtplx.cli import main
 from mtplx.engine.caching.disk import DiskStore
 from mtplx.engine.drafting.cost_model import CostModel
 from mtplx.forge import sources
+from mtplx.forge.start import new_head
 from mtplx.forge.work import Work
 from mtplx.kernels.selection import Selection
 from mtplx.learning.store import LearnedStore
@@ -21,6 +25,8 @@ from mtplx.models.files.packs import find_pack
 from mtplx.settings.config_file import read_config
 from mtplx.settings.schema import SETTINGS
 from mtplx.training.examples import stored_in
+from mtplx.training.teacher import Teacher
+from mtplx.training.train import Trainer
 from mtplx.types import OptionError
 from tests.support.logits import draft_logits
 from tests.support.models import load_stock
@@ -74,6 +80,13 @@ def test_a_profile_that_names_a_drafter_and_a_pack_that_lists_it():
     assert pack.file.drafters["dspark"].type == "draft-dspark"
 
 
+def test_the_shapes_of_a_pack():
+    shapes = read_shapes(find_pack(str(FROZEN / "pack-shapes")))
+    assert (shapes.vocabulary_size, shapes.acceptance) == (248320, [0.979, 0.867, 0.776])
+    assert [each.bits for each in (shapes.quantization, *shapes.overrides)] == [4, 8, 8]
+    assert shapes.block_config("dspark").kind == "draft-dspark"
+
+
 def test_a_profile_with_attention_forms_and_prefill_choices():
     (profile,) = read_config(FROZEN / "config-attention.toml").profiles
     selection = Selection.from_profile(profile)
@@ -104,6 +117,20 @@ def test_the_sources_and_schedule_of_an_unfinished_forge():
     assert (name, passage.language, passage.title) == ("notes", "", "Tides")
 
 
+def test_training_resumes_from_the_checkpoint_of_an_unfinished_forge(checkpoint):
+    work = Work(FROZEN / "unfinished-checkpoint", "frozen", 0)
+    assert work.trained_from == 7.5
+    teacher = Teacher.of(load_stock(checkpoint()).loaded)
+    examples = list(stored_in(FROZEN / "pack/unfinished"))
+    trainer = Trainer(new_head(teacher, examples), teacher, examples, np.arange(16))
+    saved = mx.load(str(work.checkpoint))
+    trainer.restore(saved)
+    assert all(mx.array_equal(array, saved[name]) for name, array in trainer.state().items())
+    trainer.step(0.5)
+    assert (trainer.steps, trainer.rows) == (2, 6)
+    assert trainer.state().keys() == saved.keys(), "an optimizer began some of its state afresh"
+
+
 def test_a_converted_head_whose_original_is_gone(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("MTPLX_CACHE", str(shutil.copytree(FROZEN / "cache", tmp_path / "cache")))
     assert converted.find("me/gone")
@@ -119,6 +146,12 @@ def test_a_cached_prompt(tmp_path):
 def test_a_log():
     (row,) = compare([FROZEN / "server.log"])
     assert EXPECTED["log"].items() <= row.items()
+
+
+def test_a_log_of_json_lines():
+    (row,) = compare([FROZEN / "server-json.log"])
+    assert (row["requests"], row["tokens"], row["acceptance"]) == (1, 4, 0)
+    assert row["configuration"].startswith("model='smollm2-135m' mode=auto")
 
 
 def test_what_a_head_learnt(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from tests.support.image_files import b64, data_url, halves, saved
 pytestmark = IN_BROWSER
 
 FROZEN = json.loads((Path(__file__).parents[2] / "frozen/page-storage-images.json").read_text())
+UNSENT = json.loads((Path(__file__).parents[2] / "frozen/page-unsent-images.json").read_text())
 PNG = saved(halves())
 TRANSFER = """([kind, data]) => {
   const transfer = new DataTransfer();
@@ -88,3 +89,10 @@ def test_a_stored_conversation_with_an_image_opens(tab, site):
     tab.evaluate("entries => Object.assign(localStorage, entries) && null", entries)
     visit(tab, f"{site.url}/#chat/2-2")
     expect(tab.get_by_role("img", name="halves.png")).to_have_attribute("width", "32")
+
+
+def test_stored_unsent_images_return_to_the_box(page):
+    entries = {key: json.dumps(value) for key, value in UNSENT.items()}
+    page.evaluate("entries => Object.assign(sessionStorage, entries) && null", entries)
+    page.reload()
+    expect(page.get_by_role("button", name="Remove halves.png")).to_be_visible()
