@@ -192,43 +192,53 @@ class HeadDrafter(Drafter[HeadState]):
             self._sample(chains[0], *self._logits(chains[0], features))
             chains[0].hidden = states
         else:
-            # Scoring the whole vocabulary for all chains at once reads the output layer once.
-            whole = self._head.logits(features)
+            # Scoring the shared tokens for all chains at once reads their output layer once.
+            shared_logits = functools.cache(functools.partial(self._shared_logits, features))
             for index, chain in enumerate(chains):
                 row = slice(index, index + 1)
-                self._sample(chain, *self._logits(chain, features[row], whole[row], len(chains)))
+                shared = shared_logits(self._vocabulary_of(chain))[row]
+                self._sample(chain, *self._logits(chain, features[row], shared, len(chains)))
                 chain.hidden = states[row]
         self._device.dispatch_early([chain.tokens[-1] for chain in chains])
 
+    def _vocabulary_of(self, chain: Chain) -> DraftVocabulary | None:
+        """None if the chain drafts from the whole vocabulary."""
+        head, size = self._head, chain.sequence.request.options.speculation.draft_vocab
+        is_trimmed = head.output is not None and (size or head.vocabulary is not None)
+        return self._vocabulary(size) if is_trimmed else None
+
+    def _shared_logits(self, features: mx.array, vocabulary: DraftVocabulary | None) -> mx.array:
+        return vocabulary.common_logits(features) if vocabulary else self._head.logits(features)
+
     def _logits(
-        self, chain: Chain, features: mx.array, whole: mx.array | None = None, num_chains: int = 1
+        self, chain: Chain, features: mx.array, shared: mx.array | None = None, num_chains: int = 1
     ) -> tuple[mx.array, mx.array | None]:
         """One chain's logits, and the token of each column if they are not the whole vocabulary's.
-        `whole` is the latter, if it has been built already."""
-        head, speculation = self._head, chain.sequence.request.options.speculation
-        if head.output is not None and (speculation.draft_vocab or head.vocabulary is not None):
-            return self._trimmed_logits(chain, features, speculation.draft_vocab)
-        if head.shortlist and self._wants_shortlist(chain, num_chains):
+        `shared` is its row of `_shared_logits`, if that has been built already."""
+        head, vocabulary = self._head, self._vocabulary_of(chain)
+        if not vocabulary and head.shortlist and self._wants_shortlist(chain, num_chains):
             logits, ids = head.shortlist.for_shapes(())(features)
             return logits, ids
-        return head.logits(features) if whole is None else whole, None
+        if shared is None:
+            shared = self._shared_logits(features, vocabulary)
+        if not vocabulary:
+            return shared, None
+        tokens, context = chain.sequence.tokens, chain.state.context_tokens
+        logits, ids = vocabulary.logits(features, shared, tokens, context)
+        return self._with_copy_bonus(chain, logits, ids), ids
 
     def _wants_shortlist(self, chain: Chain, num_chains: int) -> bool:
         speculation = chain.sequence.request.options.speculation
         return speculation.uses_shortlist and num_chains <= MAX_SHORTLIST_CHAINS
 
-    def _trimmed_logits(
-        self, chain: Chain, features: mx.array, size: int
-    ) -> tuple[mx.array, mx.array]:
-        head, sequence = self._head, chain.sequence
-        vocabulary = self._vocabulary(size)
-        logits, ids = vocabulary.logits(features, sequence.tokens, chain.state.context_tokens)
-        if head.copy_bonuses is not None:
-            context = mx.concatenate([chain.recent_tokens, *chain.tokens])
-            logits = self._sampler.favour_copies(
-                logits, ids, context, head.copy_bonuses, self.model.vocabulary_size
-            )
-        return logits, ids
+    def _with_copy_bonus(self, chain: Chain, logits: mx.array, ids: mx.array) -> mx.array:
+        bonuses = self._head.copy_bonuses
+        if bonuses is None:
+            return logits
+        context = concatenate([chain.recent_tokens, *chain.tokens])
+        return self._sampler.favour_copies(
+            logits, ids, context, bonuses, self.model.vocabulary_size
+        )
 
     def _sample(self, chain: Chain, logits: mx.array, ids: mx.array | None) -> mx.array:
         """Add a token to the chain for each row of `logits`, and return those tokens."""

@@ -43,17 +43,17 @@ class DraftVocabulary:
         special = model.tokenizer.added_tokens
         self._special = {token for token in special if token < model.vocabulary_size} - self._common
         self._kernels, self._whole_output = model.platform.kernels, model.head.output
-        self._output = self._kernels.slice_lm_head(self._whole_output, self._ids)
+        self.common_logits = self._kernels.slice_lm_head(self._whole_output, self._ids)
 
     def logits(
-        self, features: mx.array, tokens: list[int], context: ContextTokens
+        self, features: mx.array, common: mx.array, tokens: list[int], context: ContextTokens
     ) -> tuple[mx.array, mx.array]:
-        """The logits, and the token of each column."""
+        """The logits, and the token of each column. `common` is from `common_logits`."""
         new = set(tokens[context.num_read :]) - self._common - context.added
         context.num_read = len(tokens)
         if new or (self._special and not context.added):
             self._add(context, (new | self._special) - context.added)
-        parts = [self._output(features)]
+        parts = [common]
         for part in context.parts:
             parts.append(part.output(features))
         return concatenate(parts, axis=-1), self._ids if context.ids is None else context.ids

@@ -8,7 +8,7 @@ from mtplx.engine.drafting.budget import DraftBudget
 from mtplx.engine.drafting.vocabulary import ContextTokens, DraftVocabulary
 from tests.support import tiny
 from tests.support.conversations import PROMPT
-from tests.support.models import batcher_for, generate_in_chunks, load
+from tests.support.models import batcher_for, generate_in_chunks, load, run_to_the_end
 
 
 def test_gates_shorten_and_discard_drafts(model):
@@ -104,10 +104,26 @@ def test_a_draft_vocabulary_grows_without_copying_all_of_its_rows_again(llama, m
     monkeypatch.setattr(kernels, "slice_lm_head", lambda *a: copied.append(len(a[1])) or cut(*a))
     features, tokens = llama.loaded.target.embed(mx.array([5])), list(range(250, 110, -1))
     for length in range(100, len(tokens)):
-        logits, ids = vocabulary.logits(features, tokens[:length], context)
+        common = vocabulary.common_logits(features)
+        logits, ids = vocabulary.logits(features, common, tokens[:length], context)
         assert len(set(ids.tolist())) == len(ids) and set(tokens[:length]) <= set(ids.tolist())
         assert mx.allclose(logits, head.logits(features)[:, ids], atol=1e-5)
     assert len(context.parts) <= 2 and sum(copied) < 30 * len(copied)
+
+
+def test_sequences_with_different_draft_vocabularies_draft_together_as_alone(llama):
+    def new_jobs():
+        options = {"depth": 2, "max_tokens": 24, "ignore_eos": True, "temperature": 0.1, "seed": 1}
+        return [
+            llama.new_job(PROMPT[start:], llama.options(draft_vocab=size, **options))
+            for start, size in enumerate((32, 0, 32, 120))
+        ]
+
+    together, alone = new_jobs(), new_jobs()
+    for jobs in (together, *([job] for job in alone)):
+        run_to_the_end(batcher_for(llama, jobs))
+    counts = [[job.output.stats.accepted for job in jobs] for jobs in (together, alone)]
+    assert counts[0] == counts[1] and all(counts[0][1::2])
 
 
 def test_a_trimmed_draft_vocabulary_keeps_the_contexts_tokens(model):
