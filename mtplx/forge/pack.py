@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -36,6 +36,8 @@ class HeadFile(NamedTuple):
 class ModelCard:
     """How a head was made and how well it drafts. The fields are the keys of `forge --json`."""
 
+    MAKER: ClassVar[str] = "`mtplx forge`"
+
     trunk: str  # the target model
     prompts: str
     answers: int
@@ -58,7 +60,7 @@ class ModelCard:
         lines = [
             f"# An MTP head for {_markdown_code(self.trunk)}",
             "",
-            "`mtplx forge` made this pack. Give its folder to any mtplx command as `--model`.",
+            f"{self.MAKER} made this pack. Give its folder to any mtplx command as `--model`.",
             "",
             f"- The head was trained for {self.passes:.1f} epochs on the model's own "
             f"{self.answers:,} answers to {self.prompts}, which hold {self.tokens:,} tokens.",

@@ -26,21 +26,29 @@ def aux_layers(layers: int) -> tuple[int, ...]:
     return tuple(sorted({max(0, round(layers * fraction) - 1) for fraction in AUX_LAYER_FRACTIONS}))
 
 
+def empty_head(model: Teacher, kv_heads: int, mlp_width: int) -> TrainableHead:
+    """A head with random weights, whose attention heads are grouped as the target model's are."""
+    args = model.target.args
+    heads = kv_heads * (args.num_attention_heads // args.num_key_value_heads)
+    block = head_block(args, mlp_width, heads, kv_heads)
+    share_rope(block, model.target)
+    num_aux = len(aux_layers(len(model.target.layers)))
+    module = HeadModule(block, args.hidden_size, args.rms_norm_eps, num_aux)
+    module.copy_bonuses = mx.array(INITIAL_COPY_BONUSES)
+    model.operations.adapt(module)
+    return TrainableHead(module, qwen_layer(block, None), model.operations)
+
+
 def new_head(model: Teacher, examples: list[StoredExample]) -> TrainableHead:
     """A head with half the target model's attention heads and a narrow MLP.
 
     A smaller head trains on more tokens in the same time.
     """
     args = model.target.args
-    kv_heads = max(1, args.num_key_value_heads // 2)
-    heads = kv_heads * (args.num_attention_heads // args.num_key_value_heads)
     mx.random.seed(0)
-    block = head_block(args, 64 * round(MLP_RATIO * args.hidden_size / 64), heads, kv_heads)
-    share_rope(block, model.target)
-    num_aux = len(aux_layers(len(model.target.layers)))
-    head = HeadModule(block, args.hidden_size, args.rms_norm_eps, num_aux)
-    head.copy_bonuses = mx.array(INITIAL_COPY_BONUSES)
-    model.operations.adapt(head)
+    kv_heads = max(1, args.num_key_value_heads // 2)
+    trainable = empty_head(model, kv_heads, 64 * round(MLP_RATIO * args.hidden_size / 64))
+    head, block = trainable.module, trainable.module.layers[0]
     for linear in (block.self_attn.o_proj, block.mlp.down_proj):
         linear.weight = mx.zeros_like(linear.weight)
     batch = next(_batches(model, examples))
@@ -51,7 +59,7 @@ def new_head(model: Teacher, examples: list[StoredExample]) -> TrainableHead:
         norm.freeze()
     head.norm.weight = mx.sqrt(batch.target_states.square().mean(0) + 1e-6)
     mx.eval(head.parameters())
-    return TrainableHead(head, qwen_layer(block, None), model.operations)
+    return trainable
 
 
 def fit_input_matrices(

@@ -25,6 +25,9 @@ class Example(NamedTuple):
     def known_tokens(self) -> Any:
         return np.concatenate([np.asarray(self.history, self.tokens.dtype), self.tokens])
 
+    def read(self) -> "Example":
+        return self
+
 
 class ExampleSource(Protocol):
     """An example whose states may have to be fetched."""
