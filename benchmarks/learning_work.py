@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from mtplx.forge import templates
 from mtplx.types import Message
 
 Item = TypeVar("Item")
@@ -23,23 +24,19 @@ CODEBASE = "matplotlib"
 FUNCTION_CHARACTERS = range(140, 380)  # long enough to discuss, and short beside the answer
 
 
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in " ".join(text.split()).split(";")]
-
-
 SHOP = (
     "You answer customer emails for Fellside Outdoor, an online camping shop. Returns are free "
     "within 30 days, refunds take 5 working days, delivery takes 2 to 4 days, and the warranty "
     "lasts two years. Write a friendly, complete reply."
 )
-CUSTOMERS = _items("""
+CUSTOMERS = templates.items("""
     Amira; Ben; Carlos; Dana; Elif; Farid; Grace; Hugo; Ines; Jun; Kofi; Lena; Marek; Nora; Oscar;
     Priya; Quentin; Rosa; Sven; Tariq; Uma; Viktor; Wendy; Yusuf; Zoe; Alan; Bea; Chen""")
-PRODUCTS = _items("""
+PRODUCTS = templates.items("""
     two-person tent; sleeping bag; rain jacket; head torch; gas stove; 40-litre rucksack; hammock;
     camping chair; water filter; fleece; air mattress; cool box; compass; down vest; lantern;
     solar charger; tarp; kettle; dry bag; folding table; child carrier; GPS watch; flask; bivvy""")
-COMPLAINTS = _items("""
+COMPLAINTS = templates.items("""
     My {product} has still not arrived after {days} days.;
     The {product} came with a tear in it.;
     You sent me a {other}, but I ordered a {product}.;
@@ -96,16 +93,20 @@ doctors(id, name, specialty, hired)
 visits(id, patient_id, doctor_id, day, minutes, fee, status)
 prescriptions(id, visit_id, drug, dose_mg, refills)"""
 VALUES = {
-    "city": _items("Leeds; Bristol; Derby; York; Cardiff; Dundee; Exeter; Hull; Bath; Luton"),
-    "specialty": _items("cardiology; dermatology; neurology; radiology; surgery; urology"),
-    "drug": _items("amoxicillin; metformin; ibuprofen; warfarin; insulin; statins; codeine"),
-    "insurer": _items("Aviva; Bupa; Cigna; Allianz; Vitality"),
-    "status": _items("cancelled; missed; completed; booked"),
+    "city": templates.items(
+        "Leeds; Bristol; Derby; York; Cardiff; Dundee; Exeter; Hull; Bath; Luton"
+    ),
+    "specialty": templates.items("cardiology; dermatology; neurology; radiology; surgery; urology"),
+    "drug": templates.items(
+        "amoxicillin; metformin; ibuprofen; warfarin; insulin; statins; codeine"
+    ),
+    "insurer": templates.items("Aviva; Bupa; Cigna; Allianz; Vitality"),
+    "status": templates.items("cancelled; missed; completed; booked"),
     "year": [str(year) for year in range(2012, 2026)],
     "few": [str(number) for number in range(2, 13)],
     "many": [str(number) for number in range(20, 200, 5)],
 }
-REQUESTS = _items("""
+REQUESTS = templates.items("""
     List the patients in {city} who were born before {year}.;
     How many visits were {status} in {year}?;
     Which {few} doctors earned the most in fees in {year}?;
@@ -155,7 +156,7 @@ REQUESTS = _items("""
     Show each {insurer} patient's total spending in {year}, including those with none.;
     How many prescriptions does a {specialty} visit in {year} have on average?""")
 
-QUESTIONS = _items("""
+QUESTIONS = templates.items("""
     What is this function for?; Walk me through this code.; Could this be written more simply?;
     Which edge cases does this miss?; Write a unit test for this.; Document this function.;
     Show me an example of how to use this.; What does this return, and what does it change?;
