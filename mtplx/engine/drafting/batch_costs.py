@@ -10,12 +10,18 @@ _MEMORY = 0.95  # how much of the recent replays' record is left after a round
 
 class BatchCosts:
     """`CostModel` prices one pass. A round has more if sequences do not share a pass, and more rows
-    if the tokens that a rejection keeps are run again. The arguments are those of `Target`."""
+    if the tokens that a rejection keeps are run again. The arguments are those of `Target`, and
+    `further_step_share` is what each further sequence adds to the cost of a draft step."""
 
     def __init__(
-        self, costs: CostModel, shares_passes: bool = True, max_folded_rows: int | None = None
+        self,
+        costs: CostModel,
+        shares_passes: bool = True,
+        max_folded_rows: int | None = None,
+        further_step_share: float = 0.0,
     ) -> None:
         self._costs, self.shares_passes, self._max_folded = costs, shares_passes, max_folded_rows
+        self._further_step_share = further_step_share
         self._backlogs: list[int] = []  # for each sequence, the rows that it must run again
         self._replay_cost = self._drafts = 0.0  # of recent rounds
 
@@ -23,6 +29,7 @@ class BatchCosts:
         """A round in which the sequences have `rows` between them, with the replay that its drafts
         usually lead to."""
         passes = 1 if self.shares_passes else sequences
+        steps *= 1 + self._further_step_share * (sequences - 1)
         cost = passes * self._costs.of(rows / passes, steps / passes, context)
         # The 1 lets the price fall while nothing is drafted, so that drafts are tried again.
         replay = self._replay_cost / (1 + self._drafts)
@@ -30,7 +37,8 @@ class BatchCosts:
 
     def observe(self, rounds: Sequence[RoundStats], context: int, seconds: float) -> float:
         """Learn from a round's time. Returns what the round cost, with any replay in it."""
-        steps = max(stats.steps for stats in rounds)
+        longest, *others = sorted((stats.steps for stats in rounds), reverse=True)
+        steps = longest + self._further_step_share * sum(others)
         own_rows = [1 + stats.verified for stats in rounds]
         needed = [sum(own_rows)] if self.shares_passes else own_rows
         passes = needed if self._max_folded is None else self._replay(rounds, self._max_folded)
@@ -43,7 +51,7 @@ class BatchCosts:
             self._drafts = _MEMORY * self._drafts + sum(1 for stats in rounds if stats.verified)
         return cost
 
-    def _of_passes(self, passes: Sequence[int], steps: int, context: int) -> float:
+    def _of_passes(self, passes: Sequence[int], steps: float, context: int) -> float:
         return sum(self._costs.of(rows, steps / len(passes), context) for rows in passes)
 
     def _replay(self, rounds: Sequence[RoundStats], max_folded: int) -> list[int]:

@@ -104,6 +104,8 @@ class HeadDrafter(Drafter[HeadState]):
     def new_state(self, sequence: Sequence) -> HeadState:
         # An MTP head has its target's RoPE. Other heads were trained to count tokens.
         images = sequence.request.images if self.source == MTP else NO_IMAGES
+        # Built now, or its time would mislead the cost model about the first round.
+        self._vocabulary_of(sequence)
         return HeadState(self._head.new_cache(sequence.cache), images)
 
     def propose(self, sequences: Items[Sequence], budgets: Items[DraftBudget]) -> list[Draft]:
@@ -196,14 +198,14 @@ class HeadDrafter(Drafter[HeadState]):
             shared_logits = functools.cache(functools.partial(self._shared_logits, features))
             for index, chain in enumerate(chains):
                 row = slice(index, index + 1)
-                shared = shared_logits(self._vocabulary_of(chain))[row]
+                shared = shared_logits(self._vocabulary_of(chain.sequence))[row]
                 self._sample(chain, *self._logits(chain, features[row], shared, len(chains)))
                 chain.hidden = states[row]
         self._device.dispatch_early([chain.tokens[-1] for chain in chains])
 
-    def _vocabulary_of(self, chain: Chain) -> DraftVocabulary | None:
-        """None if the chain drafts from the whole vocabulary."""
-        head, size = self._head, chain.sequence.request.options.speculation.draft_vocab
+    def _vocabulary_of(self, sequence: Sequence) -> DraftVocabulary | None:
+        """None if the sequence drafts from the whole vocabulary."""
+        head, size = self._head, sequence.request.options.speculation.draft_vocab
         is_trimmed = head.output is not None and (size or head.vocabulary is not None)
         return self._vocabulary(size) if is_trimmed else None
 
@@ -215,7 +217,7 @@ class HeadDrafter(Drafter[HeadState]):
     ) -> tuple[mx.array, mx.array | None]:
         """One chain's logits, and the token of each column if they are not the whole vocabulary's.
         `shared` is its row of `_shared_logits`, if that has been built already."""
-        head, vocabulary = self._head, self._vocabulary_of(chain)
+        head, vocabulary = self._head, self._vocabulary_of(chain.sequence)
         if not vocabulary and head.shortlist and self._wants_shortlist(chain, num_chains):
             logits, ids = head.shortlist.for_shapes(())(features)
             return logits, ids

@@ -27,6 +27,8 @@ PLAIN_SAMPLE_ROUNDS = 4
 # The first and the longest gap, in rounds, between plain rounds. Those show the cost model what
 # drafting is compared with.
 PLAIN_GAPS = (8, 128)
+# On a CPU, sequences share only the reading of the head's weights. Each adds this share of a step.
+CPU_FURTHER_STEP_SHARE = 0.8
 # Where a row costs this many tokens, only a long copy pays, and little is lost by finding it late.
 COSTLY_ROW = 0.25
 LOOKUP_GAPS = (1, 16)  # between lookups there, while the head is backed off
@@ -66,7 +68,8 @@ class DraftPolicy:
         after each step. Elsewhere it chooses the depth before drafting, from acceptance rates.
         The other arguments are the target model's."""
         self.costs, self.estimator = costs or CostModel(), AcceptanceEstimator()
-        self._batch = BatchCosts(self.costs, shares_passes, max_folded_rows)
+        further_step_share = CPU_FURTHER_STEP_SHARE if waits_are_cheap else 0.0
+        self._batch = BatchCosts(self.costs, shares_passes, max_folded_rows, further_step_share)
         self._waits_are_cheap = waits_are_cheap
         self._speedup = 1.0  # of recent rounds over plain decoding
         self._probes, self._plain_rounds = ProbeAllowance(), Backoff(*PLAIN_GAPS)
@@ -124,7 +127,7 @@ class DraftPolicy:
         """A budget with only its prices set, for drafts of up to `length` tokens.
 
         The sequences are taken to draft alike, so each further draft token adds a row for each of
-        them. They share the head's steps.
+        them.
         """
         estimator, round_price = self.estimator, max(1.0, self._speedup)
         shared_rows = prefill_rows if self._batch.shares_passes else 0
@@ -222,4 +225,6 @@ class DraftPolicy:
         tokens = sum(1 + stats.accepted for stats in rounds) / len(rounds)
         self._speedup += 0.05 * (tokens / cost - self._speedup)
         if any(stats.steps for stats in rounds):
-            self._probes.record(tokens - cost)
+            # The model prices a head that is warm, and a probe finds it cold.
+            measured = self.costs.of_seconds(seconds) / plain_cost if self._plan.backed_off else 0
+            self._probes.record(tokens - (measured or cost))

@@ -56,10 +56,9 @@ class Run:
             stats = [self._draft(budget, confidence, tokens, is_wrong) for budget in budgets]
             emitted = sum(1 + each.accepted for each in stats)
             cost = machine.pass_of(sum(1 + each.verified for each in stats))
-            cost += (
-                machine.step * max(each.steps for each in stats)
-                + HEAD_ENTRY * machine.row * emitted
-            )
+            longest, *others = sorted((each.steps for each in stats), reverse=True)
+            cost += machine.step * (longest + 0.8 * sum(others))
+            cost += HEAD_ENTRY * machine.row * emitted
             cost += sum(machine.lookup for budget in budgets if budget.lookup_depth)
             self.policy.observe(stats, cost * self.chance.lognormvariate(0, 0.1))
             tokens, spent = tokens + emitted, spent + cost
@@ -119,6 +118,27 @@ def test_drafting_resumes_at_once_when_the_batch_shrinks():
     run = Run(AUTO, RECENT, RECENT.tuned())
     assert run.speed(around(0.45), 500, streams=4) < 1.02
     assert run.speed(around(0.45), 100) > 1.15
+
+
+def test_on_a_cpu_each_sequence_pays_for_its_own_draft_steps():
+    on_cpu, on_gpu = (DraftPolicy(RECENT.tuned(), cheap).prices(3, 4) for cheap in (True, False))
+    assert on_gpu.step_price == pytest.approx(RECENT.step / RECENT.pass_of(4))
+    assert on_cpu.step_price == pytest.approx(3.4 * on_gpu.step_price)
+
+
+def test_a_probe_that_takes_longer_than_its_price_delays_the_next():
+    def rounds_to_next_probe(slowdown):
+        policy, gaps = backed_off(NO_FREE_ROWS), [0]
+        while len(gaps) < 3:
+            if policy.plan([LIVE])[0].depth:
+                policy.observe([RoundStats(1, 1, 1, [0.1], 1)], slowdown * (2 + RECENT.step))
+                gaps.append(0)
+            else:
+                policy.observe([RoundStats(0, 0)], 1.0)
+                gaps[-1] += 1
+        return gaps[1]
+
+    assert rounds_to_next_probe(1.5) > 5 * rounds_to_next_probe(1.0)
 
 
 def test_drafting_resumes_when_rows_become_cheap():
