@@ -28,7 +28,7 @@ BATCH_TOKENS = 800
 REPLAY_RATIO = 1.0  # rows of older excerpts for each new row
 # The trained weights' share in an average with those that training began from. Averaging gains
 # nearly as much, and forgets less of other kinds of work.
-AVERAGING_WEIGHT = 0.75
+AVERAGING_WEIGHT = 0.6
 MIN_GAIN = 1.01  # in tokens per forward pass; less may be noise
 RATE_SHARE = 0.7  # of the rates for a new head
 
