@@ -1,1 +1,1 @@
-"""How the heads in model_packs/ are made. docs/shipped-heads.md has the commands."""
+"""Train a general head for SmolLM2 on an NVIDIA GPU. docs/forging.md has the commands."""

@@ -25,7 +25,7 @@ class Settings:
     vector_rate: float = 3e-3
     weight_decay: float = 0.1
     agreement_share: float = 0.7  # of the loss on tokens; the rest is cross-entropy
-    feature_weight: float = 5.0
+    feature_weight: float = 1.0  # lower than in `mtplx forge`, which has far less data
 
 
 def _token_losses(

@@ -28,7 +28,7 @@ from mtplx.training.teacher import Teacher
 DRAFT_VOCABULARY = 8192
 
 
-class ShippedCard(ModelCard):
+class RecipeCard(ModelCard):
     MAKER = "The scripts in `recipes/`"
 
 
@@ -69,7 +69,7 @@ def export(name: str, prompts: dict[str, Any], trained: Path, out: Path) -> Mode
         for version, each in origin.versions(head)
     }
     scale = evaluate.calibrate(drafts[origin.stored_version])
-    card = ShippedCard(
+    card = RecipeCard(
         trunk=name,
         prompts=f"its own requests, built-in prompts and tasks made from {prompts['sources']}",
         answers=summary["conversations"],

@@ -1,4 +1,4 @@
-"""Write the beginnings of the conversations that a shipped head is trained on.
+"""Write the beginnings of the conversations that a head is trained on.
 
 python -m recipes.prompts --model HuggingFaceTB/SmolLM2-135M-Instruct --out prompts.json sources/*
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Download the text and code that the shipped heads' prompts are made from, into ./sources.
-# Run it in an empty folder on Debian 12. docs/shipped-heads.md credits the sources.
+# Download the text and code that the recipe's prompts are made from, into ./sources.
+# Run it in an empty folder on Debian 12. docs/forging.md credits the sources.
 set -euo pipefail
 
 get() { # a GitHub repository, a commit and folder in it, the source's name, and its files' suffix
