@@ -75,9 +75,6 @@ class DrafterSet:
         return best
 
     def propose(self, budgets: Mapping[Sequence, DraftBudget]) -> dict[Sequence, Draft]:
-        """Empty if no sequence may draft, as in most rounds of a back-off."""
-        if not any(budget.depth or budget.lookup_depth for budget in budgets.values()):
-            return {}
         drafts = {sequence: self.look_up(sequence, budget) for sequence, budget in budgets.items()}
         for drafter in self._drafters.values():
             if drafter.runs_model:
