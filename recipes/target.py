@@ -86,7 +86,7 @@ class Target:
             qkv = qkv.unflatten(-1, (-1, self.head_dim))
             rotated = rotate(qkv[:, : heads + kv_heads], cos, sin)
             keys[:, :, position], values[:, :, position] = rotated[:, heads:], qkv[:, -kv_heads:]
-            # The queries that share a key head stand in the place of a sequence's rows.
+            # Grouped-query attention: a KV head's queries are laid along the length axis.
             queries, end = rotated[:, :heads].unflatten(1, (kv_heads, -1)), position + 1
             attended = functional.scaled_dot_product_attention(
                 queries, keys[:, :, :end], values[:, :, :end]

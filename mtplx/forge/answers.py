@@ -81,11 +81,11 @@ class DataGenerator:
         self._batcher.add(job)
 
     def _record(self, output: StepOutput) -> None:
-        if output.hidden:
+        if hidden := output.hidden:
             answer = self._answers[output.sequence]
-            if output.sequence.num_computed == len(output.hidden.final):
+            if output.sequence.num_computed == len(hidden.final):
                 answer.states.clear()  # after a preemption, everything is computed again
-            answer.states.append(stack_states(output.hidden))
+            answer.states.append(stack_states(hidden))
             self._model.platform.device.dispatch(answer.states[-1:])
 
     @property

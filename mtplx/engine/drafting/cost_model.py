@@ -109,9 +109,9 @@ class CostModel:
         below = min(int(rows), MAX_TABLE_ROWS - 1)
         return costs[below] + (rows - below) * (costs[below + 1] - costs[below]) + steps * costs[-1]
 
-    def of_seconds(self, seconds: float) -> float:
-        """A measured time as a cost, at the machine's recent speed. It is 0 until that is known."""
-        return 0.0 if self._log_seconds is None else seconds / math.exp(self._log_seconds)
+    def of_seconds(self, seconds: float) -> float | None:
+        """A measured time as a cost, or None until the machine's speed is known."""
+        return None if self._log_seconds is None else seconds / math.exp(self._log_seconds)
 
     def _tabulate(self, context: int) -> list[float]:
         bucket = context // CONTEXT_BUCKET

@@ -225,6 +225,7 @@ class DraftPolicy:
         tokens = sum(1 + stats.accepted for stats in rounds) / len(rounds)
         self._speedup += 0.05 * (tokens / cost - self._speedup)
         if any(stats.steps for stats in rounds):
-            # The model prices a head that is warm, and a probe finds it cold.
-            measured = self.costs.of_seconds(seconds) / plain_cost if self._plan.backed_off else 0
-            self._probes.record(tokens - (measured or cost))
+            # A probe often takes longer than predicted, so it is charged its measured time.
+            if self._plan.backed_off and (measured := self.costs.of_seconds(seconds)):
+                cost = measured / plain_cost
+            self._probes.record(tokens - cost)

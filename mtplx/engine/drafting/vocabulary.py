@@ -8,8 +8,8 @@ import mlx.core as mx
 from mtplx.kernels.interface import Projection, concatenate, to_list
 from mtplx.models.loader import LoadedModel
 
-# A new token makes the last part of the output layer be copied again, so a long part is left alone
-# until this many more have come.
+# Adding a token to a part copies all of its rows again. So once a part has this many tokens, new
+# ones start a second part.
 MAX_RECENT_TOKENS = 64
 
 
