@@ -1,6 +1,11 @@
-"""The subjects of the benchmark prompts. A model that writes its own requests may hit on them."""
+"""The subjects of the benchmark prompts, which no shipped head may be trained on.
+
+As a script, it deletes the files in the given folder that name one.
+"""
 
 import re
+import sys
+from pathlib import Path
 
 SUBJECTS = re.compile(
     r"roman numeral|bank.?account|withdraw|(overlapping|merg\w+).{0,30}intervals"
@@ -15,3 +20,13 @@ def asks_about_one(conversation: str) -> bool:
     """Whether one of the user's turns, in ChatML, names a subject of the benchmarks."""
     turns = conversation.split("<|im_start|>")
     return any(SUBJECTS.search(turn) for turn in turns if turn.startswith("user"))
+
+
+def delete_files_that_name_one(folder: Path) -> None:
+    for file in list(folder.rglob("*")):
+        if file.is_file() and SUBJECTS.search(file.read_text(errors="replace").replace("_", " ")):
+            file.unlink()
+
+
+if __name__ == "__main__":
+    delete_files_that_name_one(Path(sys.argv[1]))

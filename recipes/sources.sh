@@ -26,8 +26,11 @@ cp -r downloads/usr/lib/python3.11/. sources/python-stdlib
 cp -r downloads/usr/share/go-1.19/src/{bufio,container,encoding/csv,net/url,path,sort,strings} sources/go
 cp downloads/usr/share/nodejs/lodash/lodash.js sources/lodash
 
-# A heading and a definition for the first sense of each noun that WordNet has seen in use.
+# A file with a heading and a definition for the first sense of each noun that WordNet has seen in use.
 awk 'NR == FNR { if (/^[a-z]/ && $(6 + $4) > 0) words[$(7 + $4)] = $1; next }
-    $1 in words { word = words[$1]; gsub("_", " ", word); sub(/.*\| /, ""); sub(/;.*| +$/, "")
-        print "# " word "\n\nThe term \"" word "\" means " $0 ".\n" }' \
-  downloads/usr/share/wordnet/{index,data}.noun >sources/wordnet/nouns.md
+    $1 in words { word = words[$1]; file = "sources/wordnet/" $1 ".md"
+        gsub("_", " ", word); sub(/.*\| /, ""); sub(/;.*| +$/, "")
+        print "# " word "\n\nThe term \"" word "\" means " $0 "." >file; close(file) }' \
+  downloads/usr/share/wordnet/{index,data}.noun
+
+python3 "$(dirname "$0")/benchmark_subjects.py" sources

@@ -11,7 +11,7 @@ from mtplx.training.examples import Example
 from mtplx.training.teacher import Teacher
 from mtplx.training.unroll import make_batch
 from recipes import export
-from recipes.benchmark_subjects import asks_about_one
+from recipes.benchmark_subjects import asks_about_one, delete_files_that_name_one
 from tests.support import tiny
 from tests.support.models import load_stock
 from tests.support.trained_heads import distance
@@ -25,6 +25,14 @@ def chat(request, reply):
 def test_a_request_for_a_benchmark_prompt_is_left_out_in_any_turn(prompt):
     assert asks_about_one(chat("Hello", "Hi") + chat(prompt.upper(), "Well"))
     assert not asks_about_one(chat("Hello", prompt))
+
+
+def test_a_source_file_that_names_a_benchmark_subject_is_deleted(tmp_path):
+    (tmp_path / "maths").mkdir()
+    (tmp_path / "maths/convert.py").write_text("def to_roman_numeral(n): ...")
+    (tmp_path / "maths/gcd.py").write_text("def gcd(a, b): ...")
+    delete_files_that_name_one(tmp_path)
+    assert [file.name for file in tmp_path.rglob("*.py")] == ["gcd.py"]
 
 
 @pytest.fixture
