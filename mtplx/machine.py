@@ -93,7 +93,17 @@ def this_machine() -> Machine:
 def return_freed_memory() -> None:
     """Left alone, glibc raises these thresholds as large blocks are freed. Each thread that has
     read a large request then keeps that memory, outside the budget."""
+    _set_malloc_thresholds(mmap=2**20, trim=4 * 2**20)
+
+
+def keep_freed_memory() -> None:
+    """Each training step frees and allocates the same large arrays. If glibc gives them back to
+    the system, page faults take about a sixth of the step."""
+    _set_malloc_thresholds(mmap=32 * 2**20, trim=GIB)  # glibc allows no higher `mmap`
+
+
+def _set_malloc_thresholds(mmap: int, trim: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 2**20)
-        mallopt(M_TRIM_THRESHOLD, 4 * 2**20)
+        mallopt(M_MMAP_THRESHOLD, mmap)
+        mallopt(M_TRIM_THRESHOLD, trim)

@@ -6,32 +6,32 @@ import sys
 
 import pytest
 
-# Freeing the first block raises glibc's thresholds. The last one keeps the heap from shrinking.
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs it")
+
 PROGRAM = """
-import sys
-from mtplx.machine import return_freed_memory
+from mtplx import machine
 
 def resident_megabytes():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 // 2**20
 
-def kept():
-    b"x" * (16 * 2**20)
-    before = resident_megabytes()
-    blocks = [b"x" * (4 * 2**20) for _ in range(16)]
-    del blocks[:-1]
-    return resident_megabytes() - before, blocks
-
-if sys.argv[1] == "on":
-    return_freed_memory()
-print(kept()[0])
+{setting}
+b"x" * (16 * 2**20)  # freeing this raises glibc's thresholds, unless they have been set
+before = resident_megabytes()
+blocks = [b"x" * (4 * 2**20) for _ in range(16)]
+del blocks[:{freed}]
+print(resident_megabytes() - before)
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc needs it")
-def test_large_freed_blocks_go_back_to_the_system():
-    runs = [
-        subprocess.Popen([sys.executable, "-c", PROGRAM, mode], stdout=subprocess.PIPE)
-        for mode in ("on", "off")
-    ]
-    with_it, without = (int(run.communicate()[0]) for run in runs)
-    assert with_it < 10 < without
+def megabytes_kept(setting, freed):
+    program = PROGRAM.format(setting=setting, freed=freed)
+    return int(subprocess.check_output([sys.executable, "-c", program]))
+
+
+def test_a_server_gives_large_freed_blocks_back_to_the_system():
+    # The last block keeps the heap from shrinking.
+    assert megabytes_kept("machine.return_freed_memory()", 15) < 10 < megabytes_kept("", 15)
+
+
+def test_training_keeps_large_freed_blocks_for_the_next_step():
+    assert megabytes_kept("", 16) < 40 < megabytes_kept("machine.keep_freed_memory()", 16)

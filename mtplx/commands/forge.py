@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from mtplx.commands import output, shared
+from mtplx.machine import keep_freed_memory
 from mtplx.settings import parsers as v
 from mtplx.types import OptionError
 
@@ -84,6 +85,7 @@ def forge(
     check_destination(out, force)
     user_prompts = read_prompts(prompts) if prompts else []
     load_config = shared.load_config(given, uses_tuned_drafter=False)
+    keep_freed_memory()
     try:
         with output.progress() as progress:
             card = job.forge(load_config, out, budget, user_prompts, keep_work, progress, sources)
