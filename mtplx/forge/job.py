@@ -20,6 +20,7 @@ from mtplx.forge.work import TokenBudget, Work, claim
 from mtplx.load_config import LoadConfig
 from mtplx.model import Model
 from mtplx.training import evaluate
+from mtplx.training.copy_bonuses import refit_copy_bonuses
 from mtplx.training.examples import (
     Example,
     StoredExample,
@@ -35,7 +36,7 @@ from mtplx.types import OptionError
 ANSWER_SHARE = 0.58  # of the time budget; the rest allows about two epochs of training
 REGRESSION_SHARE, MAX_REGRESSION_SECONDS = 0.08, 60  # of the time for training
 SAVE_SECONDS, MAX_SHARD_BYTES = 20, 2**28
-EVALUATION_COST = 3.5  # the time to evaluate one row, as a multiple of the time to train on one
+EVALUATION_COST = 4  # the time to evaluate one row, as a multiple of the time to train on one
 MAX_PROMPTS_WITHOUT_DATA = 200
 SPARE_SHARE = 0.02  # of the time, for imports before the clock starts and a slow evaluation
 REGRESSION_TOKENS = 200_000  # under a budget in tokens
@@ -225,6 +226,7 @@ class ForgeRun:
         loaded, origin = self.model.loaded, self._origin
         draft_vocabulary = origin.draft_vocabulary(frequent_ids)
         self._report_progress("Evaluating")
+        refit_copy_bonuses(trainer.head, self._teacher, held_out, draft_vocabulary)
         drafts = {
             name: evaluate.draft(head, self._teacher, held_out, draft_vocabulary)
             for name, head in origin.versions(trainer.head)

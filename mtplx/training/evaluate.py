@@ -6,20 +6,18 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mtplx.kernels.copies import LEVELS
 from mtplx.kernels.interface import to_numpy
-from mtplx.models.decoder import apply_output_layer
 from mtplx.models.heads.mtp import MtpHead
 from mtplx.training.examples import Example, ExampleSource
 from mtplx.training.head import TrainableHead, finished
+from mtplx.training.scorer import Scorer
 from mtplx.training.teacher import Teacher
-from mtplx.training.unroll import copy_levels, make_batch
+from mtplx.training.unroll import make_batch
 
 DEPTH = 3
 # Scaling these calibrates the logits. It does not affect later draft steps, because the head
 # normalises a hidden state that is fed back to it.
 LOGIT_GAINS = ("norm.weight", "copy_bonuses")
-CHUNK_LOGITS = 2**20  # scored at once
 LOGIT_SCALES = np.geomspace(0.25, 4, 49)
 TEMPERATURE_FACTORS = (1.0, 0.8, 0.6, 0.4)  # candidates for `draft_temperature`
 TYPICAL_TEMPERATURE = 0.7
@@ -62,42 +60,6 @@ def draft_in_parts(
     return results
 
 
-class _Scorer:
-    """The logits of one example's rows, over the tokens that the served head could draft."""
-
-    def __init__(
-        self, model: Teacher, example: Example, listed: Any, copy_bonuses: mx.array | None
-    ) -> None:
-        self._model, self._output, self._bonuses = model, None, None
-        if listed is None:
-            self.ids = np.arange(model.target.args.vocab_size)
-            return
-        self.ids = np.union1d(listed, example.known_tokens)
-        self._output = model.operations.output_rows(model.target.output, mx.array(self.ids))
-        self._levels = copy_levels(example, self.ids)
-        self._is_unlisted = ~np.isin(self.ids, listed)
-        self._bonuses = np.zeros(LEVELS) if copy_bonuses is None else to_numpy(copy_bonuses)
-
-    def chunks(self, num_rows: int) -> list[slice]:
-        """Each starts at an even row."""
-        count = 2 * max(1, CHUNK_LOGITS // len(self.ids) // 2)
-        return [slice(start, start + count) for start in range(0, num_rows, count)]
-
-    def plain(self, states: mx.array) -> Any:
-        target = self._model.target
-        if self._output is None:
-            logits = apply_output_layer(target.output, states.astype(target.dtype))
-            return to_numpy(logits.astype(mx.float32))
-        return to_numpy(self._model.operations.matmul(states, self._output, (False, True)))
-
-    def of_head(self, features: mx.array, rows: slice) -> Any:
-        logits = self.plain(features[rows])
-        if self._bonuses is not None:
-            logits += self._bonuses[self._levels[rows]]
-            logits[(self._levels[rows] == 0) & self._is_unlisted] = -np.inf
-        return logits
-
-
 def _draft(
     head: TrainableHead, model: Teacher, example: Example, draft_vocabulary: Any
 ) -> Generator[None, None, DraftResults]:
@@ -106,7 +68,7 @@ def _draft(
     for features in steps:
         mx.eval(features)
         yield
-    scorer = _Scorer(model, example, draft_vocabulary, head.module.get("copy_bonuses"))
+    scorer = Scorer(model, example, draft_vocabulary, head.module.get("copy_bonuses"))
     expected = example.tokens[example.prompt_length + 1 :]
     is_correct = np.zeros((DEPTH, len(expected)), bool)
     top_logits, likely_logits = np.zeros((DEPTH, len(expected), 10), np.float32), []
@@ -133,7 +95,7 @@ def count_correct_first_drafts(
         features = head.features_of_every_row(mx.array(example.tokens[1:-1]), states)
         features = features[example.prompt_length - 1 :].astype(mx.float32)
         mx.eval(features)
-        scorer = _Scorer(model, example, listed, head.copy_bonuses)
+        scorer = Scorer(model, example, listed, head.copy_bonuses)
         expected = example.tokens[example.prompt_length + 1 :]
         for rows in scorer.chunks(len(expected)):
             yield

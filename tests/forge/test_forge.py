@@ -22,6 +22,7 @@ from mtplx.forge.start import new_head
 from mtplx.kernels import copies
 from mtplx.models.files.packs import find_pack
 from mtplx.training import evaluate, train
+from mtplx.training.copy_bonuses import refit_copy_bonuses
 from mtplx.training.examples import Example, stored_in
 from mtplx.training.head import finished, trainable_copy
 from mtplx.training.operations import TrainingOps
@@ -242,6 +243,22 @@ def test_training_and_drafting_give_the_same_copy_levels():
     for row, own in enumerate(levels):
         arrays = mx.zeros((1, 6)), mx.array(ids), mx.array(tokens[: row + 3]), mx.arange(8.0)
         assert copies.favour_copies(*arrays, 6).tolist() == [own.tolist()]
+
+
+def test_bonuses_that_harm_held_out_answers_are_fitted_again(forged):
+    model, stored = mtplx.load(forged[0]), list(stored_in(forged[0] / "unfinished"))
+    head = finished(trainable_copy(model.loaded, model.files, low_rank=False))
+    held_out = [each for each in stored if each.held_out]
+    arguments = head, Teacher.of(model.loaded), held_out, model.loaded.head.vocabulary
+
+    def accepted():
+        return evaluate.acceptance(evaluate.draft(*arguments)).by_depth[0]
+
+    as_forged = accepted()
+    head.module.copy_bonuses += mx.array([0.0] + [8.0] * (copies.LEVELS - 1))
+    harmed = accepted()
+    refit_copy_bonuses(*arguments)
+    assert harmed + 0.3 < accepted() == pytest.approx(as_forged, abs=0.03)
 
 
 def test_calibration_finds_the_scale_of_overconfident_logits():
