@@ -19,11 +19,9 @@ from mtplx.training.examples import Example, ExampleSource
 from mtplx.training.head import TrainableHead, finished
 from mtplx.training.muon import Muon
 from mtplx.training.teacher import Teacher
-from mtplx.training.unroll import copy_levels, make_batch
+from mtplx.training.unroll import copy_levels, make_batch, with_dropout
 
-TEMPERATURE = 0.8
 AGREEMENT_SHARE = 0.7  # of the loss on tokens; the rest is cross-entropy
-FEATURE_WEIGHT = 5.0
 # Learning rates. The input matrices start close to their optimum, and the layer starts untrained.
 INPUT_RATE, LAYER_RATE, GAIN_RATE, BONUS_RATE, ADAPTER_RATE = 6e-4, 2e-3, 5e-3, 2e-2, 5e-3
 ADAM_BETAS = [0.9, 0.95]
@@ -38,6 +36,10 @@ class Recipe:
     batch_tokens: int = 1500
     micro_batch_tokens: int = 1500  # a longer example is still taken whole
     loss_vocabulary: int = 1536  # the most frequent tokens; each batch adds its own
+    # Data is scarce, and a softened distribution tells the head more about each position.
+    temperature: float = 1.3
+    feature_weight: float = 2.0  # of the predicted hidden state's error in the loss
+    dropout: float = 0.15  # of the target model's hidden states
     rate_factor: float = 1.0
     weight_decay: float = 0.1
     warmup_steps: int = 10
@@ -51,6 +53,9 @@ class Recipe:
             self,
             micro_batch_tokens=400,
             loss_vocabulary=GPU_LOSS_VOCABULARY if is_gpu else self.loss_vocabulary,
+            temperature=0.8,
+            feature_weight=5.0,
+            dropout=0.0,
             rate_factor=self.rate_factor * math.sqrt(REFERENCE_WIDTH / width),
             weight_decay=0.0,  # it would erase what the head knows of other text
         )
@@ -145,10 +150,11 @@ class Trainer:
         ids = np.union1d(self._frequent_ids, np.concatenate([e.known_tokens for e in examples]))
         states = np.concatenate([e.states[e.prompt_length :, 0] for e in examples])
         variance = states.astype(np.float32).var(0).sum()
+        output = self._ops.output_rows(self._model.target.output, mx.array(ids))
         return _Loss(
             ids=ids,
-            output=self._ops.output_rows(self._model.target.output, mx.array(ids)) / TEMPERATURE,
-            feature_weight=float(2 * FEATURE_WEIGHT / (variance + 1e-6)),
+            output=output / self._recipe.temperature,
+            feature_weight=float(2 * self._recipe.feature_weight / (variance + 1e-6)),
             depth=2 if progress >= self._recipe.multi_step_from else 1,
             rows=len(states),
         )
@@ -163,10 +169,13 @@ class Trainer:
         """
         module, matmul, softmax = self.head.module, self._ops.matmul, self._ops.softmax
         batch, output = make_batch(examples, self._model.target.embed), loss.output
+        if self._recipe.dropout:
+            batch = with_dropout(batch, self._recipe.dropout, seed=self.steps)
         levels, bonus = None, mx.array(0.0)
         if "copy_bonuses" in module:
             levels = np.concatenate([copy_levels(e, loss.ids) for e in examples])
-            bonus = mx.array(np.take(to_numpy(module.copy_bonuses) / TEMPERATURE, levels))
+            bonuses = to_numpy(module.copy_bonuses) / self._recipe.temperature
+            bonus = mx.array(np.take(bonuses, levels))
         scores = matmul(batch.target_states, output, (False, True))
         teacher = softmax(scores) * (1 - AGREEMENT_SHARE)
 

@@ -27,7 +27,7 @@ from mtplx.training.examples import Example, stored_in
 from mtplx.training.head import finished, trainable_copy
 from mtplx.training.operations import TrainingOps
 from mtplx.training.teacher import Teacher
-from mtplx.training.unroll import copy_levels, make_batch
+from mtplx.training.unroll import copy_levels, make_batch, with_dropout
 from tests.support import tiny
 from tests.support.scripted import server_process
 
@@ -235,6 +235,15 @@ def test_the_cpu_kernels_give_the_same_gradients_as_stock_mlx(forged, llama):
     ours, stock = gradients(Teacher.of(llama.loaded).operations), gradients(TrainingOps())
     for name in stock.keys() - {"copy_bonuses"}:
         assert mx.abs(ours[name] - stock[name]).max() < 0.01 * mx.abs(stock[name]).max(), name
+
+
+def test_dropout_hides_input_states_and_leaves_what_is_predicted():
+    example = Example(np.arange(101), np.ones((100, 3, 64), np.float16), prompt_length=2)
+    batch = with_dropout(make_batch([example], lambda ids: mx.ones((len(ids), 64))), 0.25, seed=0)
+    inputs = np.stack([batch.answers.hidden, *batch.answers.aux_states])
+    assert inputs.mean((1, 2)) == pytest.approx([0.75] * 3, abs=0.02)
+    assert (inputs[0] != inputs[1]).any()
+    assert batch.target_states.all() and batch.answers.embedded.all()
 
 
 def test_training_and_drafting_give_the_same_copy_levels():
