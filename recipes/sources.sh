@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Download the text and code that the recipe's prompts are made from, into ./sources.
+# Download the text and code that the shipped heads' prompts are made from, into ./sources.
 # Run it in an empty folder on Debian 12. docs/forging.md credits the sources.
 set -euo pipefail
 

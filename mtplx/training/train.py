@@ -53,6 +53,7 @@ class Recipe:
             self,
             micro_batch_tokens=400,
             loss_vocabulary=GPU_LOSS_VOCABULARY if is_gpu else self.loss_vocabulary,
+            # Softer distributions and dropout make such a head gain less, and forget more.
             temperature=0.8,
             feature_weight=5.0,
             dropout=0.0,

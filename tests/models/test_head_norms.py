@@ -10,6 +10,7 @@ import pytest
 
 from mtplx.caches import TRIALS
 from mtplx.models import loader
+from mtplx.models.heads.mtp_recipe import AUX_LAYERS_KEY
 from mtplx.models.heads.norm_trial import Score, best_reading, read_verdict
 from mtplx.models.heads.norms import (
     ABSOLUTE,
@@ -42,7 +43,8 @@ def save_with_encodings(path, source, encodings):
     """A copy of a head that holds gains. It declares no encoding."""
     weights = source.load()
     weights |= {n: weights[n].astype(mx.float32) - OFFSETS[each] for n, each in encodings.items()}
-    mx.save_safetensors(str(path), {f"mtp.{name}": w for name, w in weights.items()})
+    metadata = {AUX_LAYERS_KEY: source.declared.get(AUX_LAYERS_KEY, "")}
+    mx.save_safetensors(str(path), {f"mtp.{name}": w for name, w in weights.items()}, metadata)
 
 
 def test_a_real_head_with_mixed_norms_drafts_as_the_clean_one(real, passes, tmp_path, caplog):
@@ -50,7 +52,7 @@ def test_a_real_head_with_mixed_norms_drafts_as_the_clean_one(real, passes, tmp_
     encodings |= {"norm.weight": ABSOLUTE, "pre_fc_norm_hidden.weight": TWICE}
     save_with_encodings(path := tmp_path / "mixed.safetensors", real.files.head, encodings)
     files, clean = real.files.with_head(str(path), real.load_config.machine), real.loaded.head
-    tokens, states = mx.arange(100, 120), mx.random.normal((20, 576), key=mx.random.key(0))
+    tokens, states = mx.arange(100, 120), mx.random.normal((20, 3 * 576), key=mx.random.key(0))
     for _ in range(2):
         head = loader.with_other_head(real.loaded, files).head
         ours, theirs = (each.features_of_every_row(tokens, states) for each in (head, clean))
