@@ -1,4 +1,4 @@
-"""Store a real head's norms in every mix of encodings, and count the mixes that are read right.
+"""Store a real head's norms in random mixes of encodings, and count the mixes that are read right.
 
 python benchmarks/head_norms.py smollm2-135m [MOST_MIXES]
 """
@@ -108,7 +108,7 @@ def compare_acceptance(model: Model, folder: Path, names: list[str]) -> None:
         print(f"{case}: {before} read as {one_encoding}, {after} after the trial", flush=True)
 
 
-def main(name: str, most: str = "2187") -> None:
+def main(name: str, most: str = "50") -> None:
     model = mtplx.load(name)
     assert model.files.head
     names = sorted(each for each in model.files.head.names.values() if "norm" in each)

@@ -82,8 +82,9 @@ def test_queries_and_keys_get_like_gains_of_the_usual_size(llama, query, key, en
     assert (likeliest[QUERY_NORM], likeliest[KEY_NORM]) == encodings
 
 
-def test_two_errors_that_partly_cancel_are_found(llama):
-    names = ["pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight"]
+@pytest.mark.parametrize("other", ["pre_fc_norm_hidden", "layers.0.input_layernorm"])
+def test_two_errors_that_partly_cancel_are_found(llama, other):
+    names = ["pre_fc_norm_embedding.weight", f"{other}.weight"]
 
     def score(encodings):
         divergence = {(TWICE, TWICE): 1, (ABSOLUTE, ABSOLUTE): 2}

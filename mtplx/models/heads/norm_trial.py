@@ -45,6 +45,7 @@ STORE_BYTES = 2**20
 MAX_TOKENS = 128
 MIN_GAIN = 0.01  # the share by which a change must lower the divergence
 MIN_AGREEMENT = 0.2  # a head that agrees less under its best reading has some other fault
+INPUT_NORMS = ("pre_fc_norm", "tap_norms", "layers.0.input_layernorm")
 # The head must attend to earlier tokens to predict this well, so that all of its norms matter.
 TEXT = """The lighthouse keeper wrote down the weather every morning. On Monday the wind came from \
 the north, and on Tuesday the wind came from the west. After a year, the lighthouse keeper asked \
@@ -151,12 +152,12 @@ def best_reading(reading: NormReading, score: Callable[[Encodings], Score]) -> V
 
 
 def _joint_changes(reading: NormReading) -> list[Encodings]:
-    """All norms alike, and the norms of the head's inputs together, whose errors partly cancel."""
+    """All norms alike, and the norms before attention together, whose errors partly cancel."""
     changes = [nearest_to(encoding, reading.choices) for encoding in OFFSETS]
     of_inputs = [
         options
         for options in reading.choices
-        if any(name.startswith(("pre_fc_norm", "tap_norms")) for name in options[0])
+        if any(name.startswith(INPUT_NORMS) for name in options[0])
     ]
     return changes + [dict(ChainMap(*options)) for options in itertools.product(*of_inputs)]
 
