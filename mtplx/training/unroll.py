@@ -52,7 +52,7 @@ def with_dropout(batch: Batch, rate: float, seed: int) -> Batch:
     """Zero a share of the answers' input states. The head normalises them, which restores scale."""
     random, rows = np.random.default_rng(seed), batch.answers
     hidden, *aux_states = (
-        states * mx.array(random.random(states.shape, np.float32) >= rate)
+        states * (mx.array(random.random(states.shape, np.float32)) >= rate)
         for states in (rows.hidden, *rows.aux_states)
     )
     return batch._replace(answers=rows._replace(hidden=hidden, aux_states=aux_states))
