@@ -22,11 +22,11 @@ def asks_about_one(conversation: str) -> bool:
     return any(SUBJECTS.search(turn) for turn in turns if turn.startswith("user"))
 
 
-def delete_files_that_name_one(folder: Path) -> None:
+def delete_files_on_benchmark_subjects(folder: Path) -> None:
     for file in list(folder.rglob("*")):
         if file.is_file() and SUBJECTS.search(file.read_text(errors="replace").replace("_", " ")):
             file.unlink()
 
 
 if __name__ == "__main__":
-    delete_files_that_name_one(Path(sys.argv[1]))
+    delete_files_on_benchmark_subjects(Path(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Evaluate and calibrate a head from recipes.train as `mtplx forge` would, and write its pack.
+"""Evaluate a head from recipes.train, calibrate its confidence, and write its pack.
 
 python -m recipes.export --model NAME --prompts prompts.json --head head.safetensors --out PACK
 """

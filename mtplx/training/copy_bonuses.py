@@ -1,7 +1,7 @@
 """Fit a head's copy bonuses again, on answers that it was not trained on.
 
-A head learns its training answers partly by heart, so it needs less help from copying there than
-on new text. Training therefore leaves the bonuses too small.
+A head partly memorises its training answers, so it needs less help from copying there than on
+new text. Training therefore leaves the bonuses too small.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ MIN_LOGIT_WEIGHT = 0.25  # a barely trained head would otherwise get unbounded b
 MAX_NEWTON_STEPS = 100
 
 
-class Finalists(NamedTuple):
+class Candidates(NamedTuple):
     """The head's best token of each copy level. Whatever the bonuses, it drafts one of these."""
 
     logits: Any  # [rows, LEVELS], with the trained bonuses; -inf where no token has the level
@@ -39,16 +39,16 @@ def refit_copy_bonuses(
     chunks = [
         chunk
         for source in held_out
-        for chunk in _finalists(head, model, source.read(), draft_vocabulary)
+        for chunk in _candidates(head, model, source.read(), draft_vocabulary)
     ]
-    finalists = Finalists(*map(np.concatenate, zip(*chunks, strict=True)))
-    fitted = to_numpy(head.module.copy_bonuses) + bonus_corrections(finalists)
+    candidates = Candidates(*map(np.concatenate, zip(*chunks, strict=True)))
+    fitted = to_numpy(head.module.copy_bonuses) + bonus_corrections(candidates)
     head.module.copy_bonuses = mx.array(fitted, mx.float32)
 
 
-def _finalists(
+def _candidates(
     head: TrainableHead, model: Teacher, example: Example, draft_vocabulary: Any
-) -> Iterator[Finalists]:
+) -> Iterator[Candidates]:
     (features,) = head.unroll(make_batch([example], model.target.embed), depth=1)
     scorer = Scorer(model, example, draft_vocabulary, head.module.copy_bonuses)
     expected = example.tokens[example.prompt_length + 1 :]
@@ -57,28 +57,28 @@ def _finalists(
         logits = np.where(has_level, scorer.of_head(features, rows)[:, None], -np.inf)
         best = logits.max(-1)
         is_expected = scorer.ids[logits.argmax(-1)] == expected[rows][:, None]
-        yield Finalists(best, is_expected & np.isfinite(best))
+        yield Candidates(best, is_expected & np.isfinite(best))
 
 
-def bonus_corrections(finalists: Finalists) -> Any:
-    """What to add to each level's bonus, so that the correct finalist is likeliest to be drafted.
+def bonus_corrections(candidates: Candidates) -> Any:
+    """What to add to each level's bonus, so that the correct candidate is likeliest to be drafted.
 
     This is a multinomial logistic regression, with a weight for the logit and one for each level
     but the first. The logit's weight keeps an overconfident head from distorting the others.
     """
-    can_be_correct = finalists.is_correct.any(-1)
-    logits, is_correct = (each[can_be_correct] for each in finalists)
+    can_be_correct = candidates.is_correct.any(-1)
+    logits, is_correct = (each[can_be_correct] for each in candidates)
     exists = np.isfinite(logits)
-    inputs = np.zeros((*logits.shape, LEVELS)) + np.eye(LEVELS)  # [rows, finalists, weights]
+    inputs = np.zeros((*logits.shape, LEVELS)) + np.eye(LEVELS)  # [rows, candidates, weights]
     inputs[..., 0] = np.where(exists, logits, 0)
     prior = np.eye(LEVELS)[0]
     weights = prior.copy()
     for _ in range(MAX_NEWTON_STEPS):
         scores = np.where(exists, inputs @ weights, -np.inf)
-        chances = np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True))
-        centred = inputs - np.einsum("rf,rfw->rw", chances, inputs)[:, None]
+        probs = np.exp(scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True))
+        centred = inputs - np.einsum("rc,rcw->rw", probs, inputs)[:, None]
         gradient = PRIOR_WEIGHT * (weights - prior) - centred[is_correct].sum(0)
-        weighted = (centred * chances[..., None]).reshape(-1, LEVELS)
+        weighted = (centred * probs[..., None]).reshape(-1, LEVELS)
         hessian = PRIOR_WEIGHT * np.eye(LEVELS) + weighted.T @ centred.reshape(-1, LEVELS)
         step = np.linalg.solve(hessian, gradient)
         weights -= step / max(1, np.abs(step).max())  # a full Newton step can overshoot

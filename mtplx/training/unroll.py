@@ -49,7 +49,7 @@ def make_batch(examples: list[Example], embed: Callable[[mx.array], mx.array]) -
 
 
 def with_dropout(batch: Batch, rate: float, seed: int) -> Batch:
-    """Zero a share of the answers' input states. The head normalises them, which restores scale."""
+    """Dropout on the answers' input states. It does not rescale, since the head normalises them."""
     random, rows = np.random.default_rng(seed), batch.answers
     hidden, *aux_states = (
         states * (mx.array(random.random(states.shape, np.float32)) >= rate)

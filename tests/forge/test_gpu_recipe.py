@@ -11,7 +11,7 @@ from mtplx.training.examples import Example
 from mtplx.training.teacher import Teacher
 from mtplx.training.unroll import make_batch
 from recipes import export
-from recipes.benchmark_subjects import asks_about_one, delete_files_that_name_one
+from recipes.benchmark_subjects import asks_about_one, delete_files_on_benchmark_subjects
 from tests.support import tiny
 from tests.support.models import load_stock
 from tests.support.trained_heads import distance
@@ -31,7 +31,7 @@ def test_a_source_file_that_names_a_benchmark_subject_is_deleted(tmp_path):
     (tmp_path / "maths").mkdir()
     (tmp_path / "maths/convert.py").write_text("def to_roman_numeral(n): ...")
     (tmp_path / "maths/gcd.py").write_text("def gcd(a, b): ...")
-    delete_files_that_name_one(tmp_path)
+    delete_files_on_benchmark_subjects(tmp_path)
     assert [file.name for file in tmp_path.rglob("*.py")] == ["gcd.py"]
 
 
