@@ -13,6 +13,7 @@ import mlx.core as mx
 
 import mtplx
 from mtplx.forge.answers import DataGenerator
+from mtplx.forge.calibration import calibrate
 from mtplx.forge.origin import NewHead
 from mtplx.forge.pack import ModelCard, write_pack
 from mtplx.forge.prompts import TokenizedPrompt
@@ -20,7 +21,6 @@ from mtplx.forge.start import empty_head
 from mtplx.kernels.interface import to_numpy
 from mtplx.model import Model
 from mtplx.models.weights import Weights
-from mtplx.training import evaluate
 from mtplx.training.examples import Example, tokens_by_count
 from mtplx.training.head import TrainableHead
 from mtplx.training.teacher import Teacher
@@ -64,11 +64,7 @@ def export(name: str, prompts: dict[str, Any], trained: Path, out: Path) -> Mode
     vocabulary = tokens_by_count(counts, prior_weight=10_000)[:DRAFT_VOCABULARY]
     head = head_from(weights, teacher)
     answers = greedy_answers(model, origin.aux_layers, prompts["held_out"])
-    drafts = {
-        version: evaluate.draft(each, teacher, answers, vocabulary)
-        for version, each in origin.versions(head)
-    }
-    scale = evaluate.calibrate(drafts[origin.stored_version])
+    calibration = calibrate(head, origin, teacher, answers, vocabulary)
     card = RecipeCard(
         trunk=name,
         prompts=f"its own requests, built-in prompts and tasks made from {prompts['sources']}",
@@ -77,10 +73,7 @@ def export(name: str, prompts: dict[str, Any], trained: Path, out: Path) -> Mode
         passes=summary["passes"],
         minutes=summary["minutes"],
         machine=summary["machine"],
-        held_out=len(answers),
-        acceptance={version: evaluate.acceptance(each) for version, each in drafts.items()},
-        confidence_scale=scale,
-        draft_temperature=evaluate.draft_temperature(drafts[origin.stored_version], scale),
+        **calibration._asdict(),
     )
     out.mkdir(parents=True, exist_ok=True)
     write_pack(out, model, origin.file(head, vocabulary), card)

@@ -13,14 +13,13 @@ import mlx.core as mx
 
 from mtplx.forge import prompts, sources
 from mtplx.forge.answers import DataGenerator
+from mtplx.forge.calibration import calibrate
 from mtplx.forge.origin import NewHead, check_can_forge, continues_head, origin_for
 from mtplx.forge.pack import ModelCard, write_pack
 from mtplx.forge.start import fit_input_matrices
 from mtplx.forge.work import TokenBudget, Work, claim
 from mtplx.load_config import LoadConfig
 from mtplx.model import Model
-from mtplx.training import evaluate
-from mtplx.training.copy_bonuses import refit_copy_bonuses
 from mtplx.training.examples import (
     Example,
     StoredExample,
@@ -226,13 +225,8 @@ class ForgeRun:
         loaded, origin = self.model.loaded, self._origin
         draft_vocabulary = origin.draft_vocabulary(frequent_ids)
         self._report_progress("Evaluating")
-        refit_copy_bonuses(trainer.head, self._teacher, held_out, draft_vocabulary)
-        drafts = {
-            name: evaluate.draft(head, self._teacher, held_out, draft_vocabulary)
-            for name, head in origin.versions(trainer.head)
-        }
-        stored = drafts[origin.stored_version]
-        scale, tokens = evaluate.calibrate(stored), sum(e.rows for e in examples)
+        calibration = calibrate(trainer.head, origin, self._teacher, held_out, draft_vocabulary)
+        tokens = sum(e.rows for e in examples)
         card = ModelCard(
             trunk=self.model.files.pack.trunk(self.model.load_config.machine),
             prompts=source,
@@ -241,10 +235,7 @@ class ForgeRun:
             passes=trainer.rows / tokens,
             minutes=self._work.spent / 60,
             machine=f"{self.model.load_config.machine} ({loaded.platform.description})",
-            held_out=len(held_out),
-            acceptance={name: evaluate.acceptance(each) for name, each in drafts.items()},
-            confidence_scale=scale,
-            draft_temperature=evaluate.draft_temperature(stored, scale),
+            **calibration._asdict(),
         )
         write_pack(out, self.model, origin.file(trainer.head, draft_vocabulary), card)
         return card

@@ -1,12 +1,17 @@
 """The scripts in recipes/. Those that use PyTorch are tested only where it is installed."""
 
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 
 from mtplx.bench import workloads
 from mtplx.forge.origin import NewHead
+from mtplx.forge.start import empty_head
 from mtplx.kernels.copies import favour_copies
+from mtplx.training import copy_bonuses
 from mtplx.training.examples import Example
 from mtplx.training.teacher import Teacher
 from mtplx.training.unroll import make_batch
@@ -33,6 +38,25 @@ def test_a_source_file_that_names_a_benchmark_subject_is_deleted(tmp_path):
     (tmp_path / "maths/gcd.py").write_text("def gcd(a, b): ...")
     delete_files_on_benchmark_subjects(tmp_path)
     assert [file.name for file in tmp_path.rglob("*.py")] == ["gcd.py"]
+
+
+def test_an_exported_head_is_calibrated_as_a_forged_one_is(folder, tmp_path, monkeypatch):
+    model = load_stock(folder, quantize="none")
+    trained = empty_head(Teacher.of(model.loaded), kv_heads=2, mlp_width=64).module
+    weights = dict(tree_flatten(trained.parameters()))
+    weights["token_counts"] = mx.ones(model.loaded.vocabulary_size)
+    summary = {"conversations": 1, "tokens": 9, "passes": 1, "minutes": 1, "machine": "a CPU"}
+    summary["aux_layers"] = NewHead(model).aux_layers
+    mx.save_safetensors(tmp_path / "head.safetensors", weights, {"summary": json.dumps(summary)})
+    corrections = np.arange(len(trained.copy_bonuses))
+    monkeypatch.setattr(copy_bonuses, "bonus_corrections", lambda candidates: corrections)
+
+    prompts = {"held_out": [list(tiny.TOKENS[:12])], "sources": "nothing"}
+    card = export.export(str(folder), prompts, tmp_path / "head.safetensors", tmp_path / "pack")
+
+    stored = mx.load(str(tmp_path / "pack/mtp.safetensors"))["mtp.copy_bonuses"]
+    expected = (np.array(trained.copy_bonuses) + corrections) * card.confidence_scale
+    assert np.array(stored) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.fixture
