@@ -21,6 +21,7 @@ from mtplx.forge.work import Work
 from mtplx.kernels.selection import Selection
 from mtplx.learning.store import LearnedStore
 from mtplx.models import converted
+from mtplx.models.files import hub
 from mtplx.models.files.packs import find_pack
 from mtplx.settings.config_file import read_config
 from mtplx.settings.schema import SETTINGS
@@ -35,6 +36,7 @@ from tests.support.scripted import server_process
 
 FROZEN = Path(__file__).parent / "frozen"
 EXPECTED = json.loads((FROZEN / "expected.json").read_text())
+EXPECTED_HEADS = json.loads((FROZEN / "expected-heads.json").read_text())
 
 
 def drafted(model):
@@ -80,6 +82,12 @@ def test_a_profile_that_names_a_drafter_and_a_pack_that_lists_it():
     assert pack.file.drafters["dspark"].type == "draft-dspark"
 
 
+def test_a_pack_that_says_which_machines_it_suits():
+    file = find_pack(str(FROZEN / "pack-large")).file
+    assert (file.weights_gb, file.mac_min_budget_gib, file.mac_needs_m3) == (68, 80, True)
+    assert (file.splits, file.replaces_default) == (False, "qwen-3.8-27b")
+
+
 def test_the_shapes_of_a_pack():
     shapes = read_shapes(find_pack(str(FROZEN / "pack-shapes")))
     assert (shapes.vocabulary_size, shapes.acceptance) == (248320, [0.979, 0.867, 0.776])
@@ -99,6 +107,16 @@ def test_a_forged_pack(checkpoint, tmp_path):
     pack = shutil.copytree(FROZEN / "pack", tmp_path / "pack")
     (pack / "trunk").symlink_to(checkpoint())
     assert drafted(load_stock(pack)) == pytest.approx(EXPECTED["forged"], abs=0.02)
+
+
+def test_a_pack_forged_from_a_published_head(checkpoint, tmp_path):
+    """Its head has no draft vocabulary, and declares its wiring in its own metadata."""
+    pack = shutil.copytree(FROZEN / "pack-continued", tmp_path / "pack")
+    (pack / "trunk").symlink_to(checkpoint("qwen3_5"))
+    model = load_stock(pack)
+    assert model.loaded.head.vocabulary is None and model.loaded.head.module.wiring.hidden_first
+    logits = draft_logits(model)[:, :4].ravel().tolist()
+    assert logits == pytest.approx(EXPECTED_HEADS["continued"], abs=0.02)
 
 
 def test_the_answers_of_an_unfinished_forge():
@@ -136,6 +154,17 @@ def test_a_converted_head_whose_original_is_gone(checkpoint, tmp_path, monkeypat
     assert converted.find("me/gone")
     model = load_stock(checkpoint("glm4_moe_lite"), head="me/gone")
     assert drafted(model) == pytest.approx(EXPECTED["converted"], abs=0.02)
+
+
+def test_a_converted_head_with_fingerprints_of_its_original(checkpoint, tmp_path, monkeypatch):
+    cache = shutil.copytree(FROZEN / "cache-fingerprints", tmp_path / "cache")
+    monkeypatch.setenv("MTPLX_CACHE", str(cache))
+    assert converted.find("me/original")
+    model = load_stock(checkpoint("glm4_moe_lite"), head="me/original")
+    assert drafted(model) == pytest.approx(EXPECTED_HEADS["converted"], abs=0.02)
+    (tmp_path / "model.safetensors").write_text("another version")
+    monkeypatch.setattr(hub, "cached_file", lambda name, file: tmp_path / file)
+    assert not converted.find("me/original")
 
 
 def test_a_cached_prompt(tmp_path):
