@@ -153,7 +153,7 @@ def _end(server: RunningServer, force: bool) -> None:
         if _has_ended_within(server, NOTICE_SECONDS):
             return
         log.info("Waiting up to %d seconds for its replies to finish.", DRAIN_SECONDS)
-        if _has_ended_within(server, STOP_SECONDS):
+        if _has_ended_within(server, STOP_SECONDS - NOTICE_SECONDS):
             return
         log.warning("The server has not stopped in time, so it is killed.")
     _send(server, signal.SIGKILL)

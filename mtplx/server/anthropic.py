@@ -24,7 +24,7 @@ from mtplx.types import Message, OptionError
 
 ERROR_TYPES = {
     401: "authentication_error", 403: "permission_error", 404: "not_found_error",
-    413: "request_too_large", 429: "rate_limit_error", 500: "api_error",
+    413: "request_too_large", 429: "rate_limit_error", 500: "api_error", 503: "api_error",
 }  # fmt: skip
 # Thinking budgets below these sizes; larger ones mean high effort.
 EFFORTS = ((4096, "low"), (32768, "medium"))
@@ -200,7 +200,7 @@ class Messages(ProtocolHandler):
         if wanted_format:
             if "schema" not in wanted_format:
                 raise OptionError("The output format needs a schema.")
-            self.overrides["json_schema"] = schema_grammar(wanted_format["schema"])
+            self.set_format(schema_grammar(wanted_format["schema"]))
 
     def encode(self, piece: Piece) -> str:
         return "" if self._only_prefills else super().encode(piece)

@@ -182,6 +182,11 @@ class ProtocolHandler(ABC):
         """For each of the request's prompts, a handler for each reply that it asks for."""
         return [[self]]
 
+    def set_format(self, grammar: Grammar | None) -> None:
+        """Apply the protocol's own response format. Plain text leaves `json_schema` in force."""
+        if grammar:
+            self.overrides["json_schema"] = grammar
+
     def set_max_tokens(self, *limits: Any) -> None:
         """Use the first of `limits` that is set. None and -1 mean that it is not."""
         limits = (*limits, self.extensions.n_predict)

@@ -118,7 +118,7 @@ class Responses(ProtocolHandler):
         choose_tools(self.prompt, request.tool_choice)
         self.set_max_tokens(body.get("max_output_tokens"))
         if request.text and (wanted := request.text.format):
-            self.overrides["json_schema"] = format_grammar(wanted.type, wanted.json_schema)
+            self.set_format(format_grammar(wanted.type, wanted.json_schema))
 
     def _marked_items(self, earlier: list[Json]) -> Iterable[tuple[Item, MarkImage | None]]:
         for index, stored in enumerate(earlier):

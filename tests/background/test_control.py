@@ -130,7 +130,7 @@ def test_an_interrupted_start_leaves_nothing_running(stand_in, cli, port):
 
 def test_several_servers(stand_in, cli, start, monkeypatch):
     monkeypatch.setattr(control, "NOTICE_SECONDS", 0.1)
-    monkeypatch.setattr(control, "STOP_SECONDS", 0.1)
+    monkeypatch.setattr(control, "STOP_SECONDS", 0.2)
     obedient, stuck = start("--port", 0), start("--port", 0, "--model", "ignore-sigterm")
     for command in ("stop", "logs"):
         assert "Add --port" in cli(command, code=1).stderr

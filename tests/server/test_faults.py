@@ -27,6 +27,9 @@ def test_a_dead_engine_fails_every_request_and_ends_the_process(folder):
         fatal = http.post(CHAT, json={"messages": [user(say("\1"))]})
         health, later = http.get("/health"), http.post(CHAT, json=HELLO)
         assert [each.status_code for each in (fatal, health, later)] == [503, 503, 503]
+        anthropic = http.post("/v1/messages", json={**HELLO, "max_tokens": 1})
+        assert later.json()["error"]["type"] == "server_error"
+        assert anthropic.json()["error"]["type"] == "api_error"
         assert "The engine has stopped (Panic)" in health.json()["error"]
         *_, error, done = filter(None, stream.iter_lines())
         assert "The engine has stopped" in error and done == "data: [DONE]"

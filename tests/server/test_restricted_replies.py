@@ -105,3 +105,15 @@ def test_what_is_not_enforced_is_logged_and_not_refused(http, caplog, path):
     body = {**SHARED, **formats, "thinking": {"type": "adaptive"}, "n_predict": 5}
     assert http.post(f"/v1/{path}", json=body).status_code == 200
     assert "not enforced: format, uniqueItems" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "responses"])
+def test_a_format_of_plain_text_leaves_the_json_schema_field_in_force(http, path):
+    plain = {"type": "text"}
+    body = {**SHARED, "response_format": plain, "text": {"format": plain}, "n_predict": 40}
+    reply = http.post(f"/v1/{path}", json={**body, "json_schema": {"const": "lamp"}}).json()
+    if path == "responses":
+        text = reply["output"][-1]["content"][0]["text"]
+    else:
+        text = reply["choices"][0]["message"]["content"]
+    assert json.loads(text) == "lamp"

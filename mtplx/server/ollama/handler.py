@@ -53,7 +53,7 @@ class OllamaHandler(ProtocolHandler):
         options = fields.options or Options()
         self.overrides |= options.settings()
         self.set_max_tokens(options.max_tokens)
-        self.overrides["json_schema"] = fields.grammar or self.overrides["json_schema"]
+        self.set_format(fields.grammar)
         self.overrides["logprobs"] = (fields.top_logprobs or 0) if fields.logprobs else None
         self.read_prompt(body, fields.effort)
 

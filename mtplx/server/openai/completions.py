@@ -68,9 +68,7 @@ class Completions(ProtocolHandler):
         self.set_max_tokens(body.get("max_completion_tokens"), body.get("max_tokens"))
         if wanted := self.shared.response_format:
             schema = (wanted.json_schema or {}).get("schema", wanted.bare_schema)
-            self.overrides["json_schema"] = (
-                format_grammar(wanted.type, schema) or self.overrides["json_schema"]
-            )
+            self.set_format(format_grammar(wanted.type, schema))
         prompts, self._n = self.read_prompts(body), self.shared.n or 1
         self._count = len(prompts) * self._n
         if self._count > MAX_CHOICES:

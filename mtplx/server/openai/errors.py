@@ -10,6 +10,7 @@ ERROR_TYPES = {
     403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
+    503: "server_error",
 }
 ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
