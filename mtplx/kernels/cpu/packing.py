@@ -28,6 +28,8 @@ from mtplx.paths import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_BIAS = 255  # scales and biases are stored in half precision, times 256
+# The cache's key covers the C++ sources. Raise this when this file changes what is packed, or where.
+CACHE_FORMAT = 1
 MIN_CACHED_BYTES = 32 * 2**20  # smaller models are quick enough to pack at every start
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
 READ_THREADS = 4
@@ -94,7 +96,8 @@ def pack_matrices(
         return
     matrices = {path: library.matrix(*layout) for path, layout in layouts.items()}
     arena = library.Arena(sum(matrix.bytes for matrix in matrices.values()))
-    key = cache_key(repr((revision, layouts, library.__file__, version("mlx-lm"))), length=24)
+    made_from = CACHE_FORMAT, revision, layouts, library.__file__, version("mlx-lm")
+    key = cache_key(repr(made_from), length=24)
     use_cache = bool(revision) and len(arena.view()) >= MIN_CACHED_BYTES
     cache_hit = use_cache and _read(key, arena.view())
     if use_cache and not cache_hit:  # a failed read may have left bytes in the arena
