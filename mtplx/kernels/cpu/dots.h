@@ -50,14 +50,23 @@ struct WeightReader {
   int ahead_step;  // how far `ahead` moves when `codes` moves by a cache line
 };
 
-constexpr auto add_pairs = [](wide::Ints sums, wide::Words weights, wide::Ints inputs) {
-  return wide::add_dot_pairs(sums, weights, wide::Words(inputs));
+using RowSums = wide::Ints[kParts];
+
+// Adds to a row's sums the products of two of its inputs with their weights.
+constexpr auto add_pairs = [](RowSums& sums, const wide::Words (&weights)[kParts], wide::Ints inputs) {
+#if defined(MTPLX_PAIRED_DOTS)
+  wide::add_dot_pairs(sums[0], sums[1], weights[0], weights[1], wide::Words(inputs));
+#else
+  unrolled<kParts>([&](int part) {
+    sums[part] = wide::pinned(wide::add_dot_pairs(sums[part], weights[part], wide::Words(inputs)));
+  });
+#endif
 };
 
 // The sums of `Rows` rows for 16 outputs. They stay in registers in a function that is flattened.
 template <int Rows>
 struct Dots {
-  wide::Ints sums[Rows][kParts];
+  RowSums sums[Rows];
 
   MTPLX_FLATTEN Dots() {
     for_each([](wide::Ints& sum, int, int) { sum = wide::Ints{}; });
@@ -72,12 +81,7 @@ struct Dots {
   MTPLX_FLATTEN void add(const auto& weights_of, const auto& inputs_of, const auto& add_products) {
     decltype(weights_of(0)) weights[kParts];
     unrolled<kParts>([&](int part) { weights[part] = weights_of(part); });
-    unrolled<Rows>([&](int row) {
-      const wide::Ints inputs = wide::splat_four_bytes(inputs_of(row));
-      unrolled<kParts>([&](int part) {
-        sums[row][part] = wide::pinned(add_products(sums[row][part], weights[part], inputs));
-      });
-    });
+    unrolled<Rows>([&](int row) { add_products(sums[row], weights, wide::splat_four_bytes(inputs_of(row))); });
   }
 };
 
@@ -120,8 +124,10 @@ MTPLX_FLATTEN inline void dot_group(WeightReader& reader, GroupCodes x, Dots<Row
 #else
 
 template <bool Signed>
-constexpr auto add_quads = [](wide::Ints sums, wide::Bytes weights, wide::Ints inputs) {
-  return wide::add_dot_quads<Signed>(sums, weights, wide::Bytes(inputs));
+constexpr auto add_quads = [](RowSums& sums, const wide::Bytes (&weights)[kParts], wide::Ints inputs) {
+  unrolled<kParts>([&](int part) {
+    sums[part] = wide::pinned(wide::add_dot_quads<Signed>(sums[part], weights[part], wide::Bytes(inputs)));
+  });
 };
 using StepWeights = wide::Bytes;
 constexpr auto add_step = add_quads<false>;
