@@ -8,10 +8,11 @@ so it reads fixed passages in those. A head's own draft vocabulary and copy bonu
 The target model's own hidden states stand in for a very good head.
 """
 
-import copy
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -26,6 +27,7 @@ from mtplx.kernels.sampling import SamplingParams, noise_key
 from mtplx.model import Model
 from mtplx.models.families import family_for
 from mtplx.models.heads.base import Head
+from mtplx.models.heads.mtp import MtpHead
 from mtplx.models.heads.shortlist import BITS, SHORTLIST_SIZE, Shortlist
 from mtplx.models.target import ForwardBatch
 from mtplx.training.teacher import Teacher
@@ -105,18 +107,19 @@ class Text(NamedTuple):
 
 def rounded_head(model: Model, bits: int) -> Head:
     """The pack's 8-bit head, with its matrices rounded to `bits` in groups of 64."""
-    source: Any = copy.copy(model.files.head)
-    weights = source.load()
+    head = model.loaded.head
+    assert isinstance(head, MtpHead)
+    weights = head.recipe.source.load()
     for stem in [name.removesuffix("scales") for name in weights if name.endswith(".scales")]:
         packed, scales, biases = (weights.pop(stem + p) for p in ("weight", "scales", "biases"))
         matrix = mx.dequantize(packed, scales, biases, group_size=64, bits=8).astype(mx.float32)
         if bits < 8:
             matrix = mx.dequantize(*mx.quantize(matrix, 64, bits), group_size=64, bits=bits)
         weights[stem + "weight"] = matrix
-    object.__setattr__(source, "load", lambda: weights)
-    family, target = family_for(model.files.checkpoint.config), Teacher.of(model.loaded).target
+    recipe = replace(head.recipe, load_weights=lambda source: weights)
+    family = family_for(model.files.checkpoint.config)
     # The CPU kernels then hold the rounded values in 8 bits.
-    return family.head(source, target, model.platform, family.quantization(8))
+    return MtpHead(recipe, model.platform, family.quantization(8))
 
 
 def hidden_states(model: Model, heads: list[Head], text: Text) -> list[mx.array]:
@@ -139,6 +142,8 @@ def hidden_states(model: Model, heads: list[Head], text: Text) -> list[mx.array]
             rows.append(step.features)
         found.append(mx.concatenate(rows))
     mx.eval(found)
+    if any(mx.array_equal(one, other) for one, other in pairwise(found)):
+        raise RuntimeError("Two heads give the same states, so their rounding had no effect.")
     return found
 
 

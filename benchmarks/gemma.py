@@ -4,18 +4,20 @@ python benchmarks/gemma.py [--model 3-270m] [--folder FOLDER]
 
 The weights are random, in the published shapes. The prompt is longer than the sliding window. A
 token's limit is the bytes of the matrices and the KV cache that it reads, over the memory
-bandwidth, which is measured between the generations.
+bandwidth, which is measured every few tokens.
 """
 
 import argparse
-import statistics
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+from memory_limit import print_decoding, start_reply, time_a_token
 from mlx_lm.utils import _get_classes
 from random_checkpoints import write_checkpoint
 
@@ -24,9 +26,10 @@ from mtplx.kernels.cpu.modules import FusedLayer
 from mtplx.kernels.cpu.registry import CpuKernels
 from mtplx.model import Model
 from mtplx.models.decoder import DecoderTarget
-from mtplx.tuning.limits import describe_limits, limits_probe, pass_work
+from mtplx.stats import Piece
+from mtplx.tuning.limits import pass_work
 
-PROMPT_TOKENS, NEW_TOKENS, REPEATS = 600, 32, 3
+PROMPT_TOKENS = 600
 COMMON = {"vocab_size": 262144, "head_dim": 256, "num_key_value_heads": 1, "sliding_window": 512}
 GEMMA3 = COMMON | {"model_type": "gemma3_text", "num_attention_heads": 4}
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -50,12 +53,13 @@ def parameters_of(config: dict[str, Any]) -> Any:
     return parameters
 
 
-def seconds_a_token(model: Model) -> tuple[float, float]:
-    """Of prefill, and of plain decoding with its sampling and its text."""
+def prefill(model: Model) -> Iterator[Piece]:
+    """Print the speed of prefill, and return the rest of the reply."""
     prompt = np.random.default_rng(0).integers(COMMON["vocab_size"], size=PROMPT_TOKENS).tolist()
-    options: dict[str, Any] = {"generation_mode": "ar", "ignore_eos": True, "temperature": 0}
-    stats = model.generate(prompt, max_tokens=NEW_TOKENS, **options).stats
-    return stats.ttft_s / PROMPT_TOKENS, stats.decode_s / stats.decode_tokens
+    started = time.perf_counter()
+    reply = start_reply(model, prompt)
+    print(f"  prefill: {PROMPT_TOKENS / (time.perf_counter() - started):.0f} tokens a second")
+    return reply
 
 
 def bytes_a_token(model: Model) -> int:
@@ -74,20 +78,16 @@ def bytes_a_token(model: Model) -> int:
 
 def measure(name: str, folder: Path) -> None:
     model = mtplx.load(str(folder), cache_prompt=False)
-    probe, size = limits_probe(model), bytes_a_token(model)
-    runs = [(probe.measure(trials=1), *seconds_a_token(model)) for _ in range(REPEATS)]
-    limits, prefill, decoding = map(statistics.median_low, zip(*runs, strict=True))
-    print(f"{name}, {BITS[name]} bits: {size / 1e6:.0f} MB a token, at {describe_limits(limits)}")
-    print(f"  fused: prefill {1 / prefill:.0f} and decoding {1 / decoding:.1f} tokens a second")
-    print(f"  decoding is at {size / limits.bytes_per_second / decoding:.0%} of its limit")
+    print(f"{name}, {BITS[name]} bits")
+    print_decoding(model, prefill(model), bytes_a_token(model))
     model.unload()
 
 
 def measure_unfused(name: str, folder: Path) -> None:
-    with mock.patch.object(FusedLayer, "covers", return_value=False):
-        prefill, decoding = seconds_a_token(mtplx.load(str(folder), cache_prompt=False))
     print(f"{name}, on the slower path")
-    print(f"  prefill {1 / prefill:.0f} and decoding {1 / decoding:.1f} tokens a second")
+    with mock.patch.object(FusedLayer, "covers", return_value=False):
+        reply = prefill(mtplx.load(str(folder), cache_prompt=False))
+        print(f"  decoding: {1 / time_a_token(reply):.1f} tokens a second")
 
 
 def main() -> None:

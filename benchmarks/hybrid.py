@@ -12,12 +12,12 @@ import argparse
 import statistics
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from memory_limit import print_decoding, start_reply
 from mlx_lm.models import qwen3_5
 from random_checkpoints import write_checkpoint
 
@@ -28,8 +28,6 @@ from mtplx.kernels.interface import Span
 from mtplx.model import Model
 from mtplx.models.decoder import DecoderTarget
 from mtplx.models.target import ForwardBatch
-from mtplx.tuning.limits import describe_limits, limits_probe
-from mtplx.types import Speculation
 
 DENSE: dict[str, Any] = {
     "model_type": "qwen3_5_text", "vocab_size": 248320, "tie_word_embeddings": True,
@@ -46,8 +44,8 @@ EXPERTS = DENSE | {
     "shared_expert_intermediate_size": 512,
 }  # fmt: skip
 CONFIGS = {"dense": DENSE, "experts": EXPERTS}
-PROMPT_TOKENS, NEW_TOKENS, REPEATS = 256, 32, 9
-SHORT_PROMPT_TOKENS = 32  # before each timed decoding
+PROMPT_TOKENS, REPEATS = 256, 15
+SHORT_PROMPT_TOKENS = 32  # before the timed decoding
 VERIFY_ROWS = (1, 2, 4, 8)
 
 
@@ -92,29 +90,17 @@ class Passes:
         return float(matrices + experts + caches)
 
 
-def decoding_seconds(model: Model, prompt: list[int]) -> float:
-    """For each token of plain decoding, with its sampling and its text."""
-    options = model.options(max_tokens=NEW_TOKENS, ignore_eos=True, seed=0)
-    stats = model.generate_afresh(prompt, replace(options, speculation=Speculation())).stats
-    return stats.decode_s / stats.decode_tokens
-
-
 def measure(name: str, folder: Path) -> None:
-    model = mtplx.load(str(folder))
-    probe, passes = limits_probe(model), Passes(model)
-    prompt, size = passes.tokens(SHORT_PROMPT_TOKENS), passes.bytes_of_one_row()
-    limits, decoding = [], []
+    model = mtplx.load(str(folder), cache_prompt=False)
+    passes = Passes(model)
+    print(name)
+    print(f"  prefill: {PROMPT_TOKENS / passes.prefill_seconds:.0f} tokens a second")
+    reply = start_reply(model, passes.tokens(SHORT_PROMPT_TOKENS))
+    print_decoding(model, reply, passes.bytes_of_one_row())
     by_rows: dict[int, list[float]] = {rows: [] for rows in VERIFY_ROWS}
     for _ in range(REPEATS):
-        limits.append(probe.measure(trials=1))
-        decoding.append(decoding_seconds(model, prompt))
         for rows, times in by_rows.items():
-            times += [passes.seconds(rows, (rows + 1) // 2) for _ in range(3)]
-    typical = sorted(limits)[REPEATS // 2]
-    limit, token = size / typical.bytes_per_second, statistics.median(decoding)
-    print(f"{name}: {size / 1e6:.0f} MB a token, at {describe_limits(typical)}")
-    print(f"  decoding: {1 / token:.1f} tokens a second, {limit / token:.0%} of the limit")
-    print(f"  prefill: {PROMPT_TOKENS / passes.prefill_seconds:.0f} tokens a second")
+            times.append(passes.seconds(rows, (rows + 1) // 2))
     for rows, times in by_rows.items():
         print(f"  a pass of {rows}: {1000 * statistics.median(times):.1f} ms")
 
