@@ -28,7 +28,7 @@ from mtplx.paths import cache_folder
 log = logging.getLogger(__name__)
 
 MAX_BIAS = 255  # scales and biases are stored in half precision, times 256
-# The cache's key covers the C++ sources. Raise this when this file changes what is packed, or where.
+# The cache's key covers the C++ sources only. Raise this when this file packs in another way.
 CACHE_FORMAT = 1
 MIN_CACHED_BYTES = 32 * 2**20  # smaller models are quick enough to pack at every start
 CACHE_BYTES = 16 * 2**30  # for all models together; the least recently used go first
