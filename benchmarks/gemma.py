@@ -17,7 +17,7 @@ from unittest import mock
 
 import mlx.core as mx
 import numpy as np
-from memory_limit import print_decoding, start_reply, time_a_token
+from bandwidth_limit import print_decoding, start_reply, time_per_token
 from mlx_lm.utils import _get_classes
 from random_checkpoints import write_checkpoint
 
@@ -62,7 +62,7 @@ def prefill(model: Model) -> Iterator[Piece]:
     return reply
 
 
-def bytes_a_token(model: Model) -> int:
+def bytes_per_token(model: Model) -> int:
     """A cache that several layers share is counted for each of them."""
     target, kernels = model.loaded.target, model.platform.kernels
     assert isinstance(target, DecoderTarget) and isinstance(kernels, CpuKernels)
@@ -79,7 +79,7 @@ def bytes_a_token(model: Model) -> int:
 def measure(name: str, folder: Path) -> None:
     model = mtplx.load(str(folder), cache_prompt=False)
     print(f"{name}, {BITS[name]} bits")
-    print_decoding(model, prefill(model), bytes_a_token(model))
+    print_decoding(model, prefill(model), bytes_per_token(model))
     model.unload()
 
 
@@ -87,7 +87,7 @@ def measure_unfused(name: str, folder: Path) -> None:
     print(f"{name}, on the slower path")
     with mock.patch.object(FusedLayer, "covers", return_value=False):
         reply = prefill(mtplx.load(str(folder), cache_prompt=False))
-        print(f"  decoding: {1 / time_a_token(reply):.1f} tokens a second")
+        print(f"  decoding: {1 / time_per_token(reply):.1f} tokens a second")
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from memory_limit import print_decoding, start_reply
+from bandwidth_limit import print_decoding, start_reply
 from mlx_lm.models import qwen3_5
 from random_checkpoints import write_checkpoint
 

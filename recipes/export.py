@@ -1,4 +1,4 @@
-"""Evaluate a head from recipes.train, calibrate its confidence, and write its pack.
+"""Calibrate and evaluate a head from recipes.train as `mtplx forge` does, and write its pack.
 
 python -m recipes.export --model NAME --prompts prompts.json --head head.safetensors --out PACK
 """
@@ -13,7 +13,7 @@ import mlx.core as mx
 
 import mtplx
 from mtplx.forge.answers import DataGenerator
-from mtplx.forge.calibration import calibrate
+from mtplx.forge.calibration import calibrate_head
 from mtplx.forge.origin import NewHead
 from mtplx.forge.pack import ModelCard, write_pack
 from mtplx.forge.prompts import TokenizedPrompt
@@ -64,7 +64,7 @@ def export(name: str, prompts: dict[str, Any], trained: Path, out: Path) -> Mode
     vocabulary = tokens_by_count(counts, prior_weight=10_000)[:DRAFT_VOCABULARY]
     head = head_from(weights, teacher)
     answers = greedy_answers(model, origin.aux_layers, prompts["held_out"])
-    calibration = calibrate(head, origin, teacher, answers, vocabulary)
+    calibration = calibrate_head(head, origin, teacher, answers, vocabulary)
     card = RecipeCard(
         trunk=name,
         prompts=f"its own requests, built-in prompts and tasks made from {prompts['sources']}",

@@ -20,7 +20,7 @@ class Calibration(NamedTuple):
     draft_temperature: float
 
 
-def calibrate(
+def calibrate_head(
     head: TrainableHead,
     origin: Origin,
     teacher: Teacher,

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mtplx.forge import prompts, sources
 from mtplx.forge.answers import DataGenerator
-from mtplx.forge.calibration import calibrate
+from mtplx.forge.calibration import calibrate_head
 from mtplx.forge.origin import NewHead, check_can_forge, continues_head, origin_for
 from mtplx.forge.pack import ModelCard, write_pack
 from mtplx.forge.start import fit_input_matrices
@@ -225,7 +225,9 @@ class ForgeRun:
         loaded, origin = self.model.loaded, self._origin
         draft_vocabulary = origin.draft_vocabulary(frequent_ids)
         self._report_progress("Evaluating")
-        calibration = calibrate(trainer.head, origin, self._teacher, held_out, draft_vocabulary)
+        calibration = calibrate_head(
+            trainer.head, origin, self._teacher, held_out, draft_vocabulary
+        )
         tokens = sum(e.rows for e in examples)
         card = ModelCard(
             trunk=self.model.files.pack.trunk(self.model.load_config.machine),

@@ -54,7 +54,7 @@ using RowSums = wide::Ints[kParts];
 
 // Adds to a row's sums the products of two of its inputs with their weights.
 constexpr auto add_pairs = [](RowSums& sums, const wide::Words (&weights)[kParts], wide::Ints inputs) {
-#if defined(MTPLX_PAIRED_DOTS)
+#if defined(MTPLX_TWO_REGISTER_DOTS)
   wide::add_dot_pairs(sums[0], sums[1], weights[0], weights[1], wide::Words(inputs));
 #else
   unrolled<kParts>([&](int part) {

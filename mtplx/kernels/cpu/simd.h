@@ -146,11 +146,11 @@ inline Ints add_dot_pairs(Ints sums, Words a, Words b) {
 }
 #else
 constexpr const char* kDotProducts = "avx2";
-#define MTPLX_PAIRED_DOTS
+#define MTPLX_TWO_REGISTER_DOTS
 // This form takes two registers at once, because Zen 3 is about 7% faster when both products come before
 // both additions. With intrinsics, GCC would also copy each sum to another register.
 inline void add_dot_pairs(Ints& sums0, Ints& sums1, Words a0, Words a1, Words b) {
-  Ints new0 = sums0, new1 = sums1, products;  // an operand that is part of an array would keep all of it in memory
+  Ints new0 = sums0, new1 = sums1, products;  // without these copies, GCC keeps the caller's sums in memory
   asm volatile("vpmaddwd %3, %4, %2; vpmaddwd %3, %5, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
                : "+x"(new0), "+x"(new1), "=&x"(products), "+&x"(b)
                : "x"(a0), "x"(a1));
