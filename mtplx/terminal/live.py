@@ -9,7 +9,7 @@ from rich.console import Console
 from mtplx.stats import Piece
 from mtplx.terminal.interrupts import interrupt_deferred
 from mtplx.terminal.layout import Frame, Layout, MarkdownLayout, ReasoningLayout
-from mtplx.terminal.screen import Screen, keys_hidden
+from mtplx.terminal.screen import Screen, drawing_mode
 from mtplx.terminal.text import without_controls
 
 # A model in this process waits while a frame is drawn, so drawing gets a small share of the time.
@@ -66,7 +66,7 @@ class LiveReply:
 def live_reply() -> Iterator[Callable[[Piece], None]]:
     """Yield a function that shows a piece. A spinner turns until there is text to show."""
     reply = LiveReply(Console(markup=False, emoji=False, highlight=False))
-    with keys_hidden():
+    with drawing_mode():
         try:
             reply.start()
             yield reply.add

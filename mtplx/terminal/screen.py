@@ -38,18 +38,29 @@ class Screen:
 
 
 @contextlib.contextmanager
-def keys_hidden() -> Iterator[None]:
-    """Keys that are typed ahead would move the cursor. They wait, unseen, for the next prompt."""
+def drawing_mode() -> Iterator[None]:
+    """Keep the cursor where `Screen` expects it.
+
+    Keys that are typed ahead would move it, so they wait, unseen, for the next prompt. Ctrl-C
+    would discard output that the terminal has not read yet, and the next frame would then go up
+    too far and overwrite final rows. NOFLSH prevents that.
+    """
     terminal = sys.stdout.fileno()
     if not _is_in_foreground(terminal):  # changing the mode would suspend this process
         yield
         return
     mode = termios.tcgetattr(terminal)
     input_flags, output_flags, control_flags, local_flags, *rest = mode
-    silent = [input_flags, output_flags, control_flags, local_flags & ~termios.ECHO, *rest]
+    local_flags = (local_flags & ~termios.ECHO) | termios.NOFLSH
+    drawing = [input_flags, output_flags, control_flags, local_flags, *rest]
     try:
-        termios.tcsetattr(terminal, termios.TCSANOW, silent)
+        termios.tcsetattr(terminal, termios.TCSANOW, drawing)
         yield
+    except KeyboardInterrupt:
+        # NOFLSH also kept the keys that were typed ahead, which Ctrl-C is expected to cancel.
+        with contextlib.suppress(termios.error):
+            termios.tcflush(terminal, termios.TCIFLUSH)
+        raise
     finally:
         with contextlib.suppress(termios.error):  # the window may have been closed
             termios.tcsetattr(terminal, termios.TCSANOW, mode)
