@@ -43,11 +43,12 @@ struct Delta {
 
   // Runs one key head and its value heads, which depend on no other head.
   void run(const DeltaPass& pass, int key_head) const {
-    static thread_local std::vector<float> reused;
+    static thread_local std::vector<Floats> reused;  // of vectors, so that it is aligned
     const size_t steps = pass.steps();
-    reused.resize(steps * (2 * key_dim + value_dim + 2) + kStateRows * key_dim);
-    float *queries = reused.data(), *keys = queries + steps * key_dim, *values = keys + steps * key_dim;
-    float *decays = values + steps * value_dim, *strengths = decays + steps, *spare = strengths + steps;
+    reused.resize(ceil_div(kStateRows * key_dim + steps * (2 * key_dim + value_dim + 2), kLanes));
+    float *spare = reinterpret_cast<float*>(reused.data()), *queries = spare + kStateRows * key_dim;
+    float *keys = queries + steps * key_dim, *values = keys + steps * key_dim;
+    float *decays = values + steps * value_dim, *strengths = decays + steps;
     convolve(pass, key_head * key_dim, key_dim, queries);
     convolve(pass, (key_heads + key_head) * key_dim, key_dim, keys);
     for (size_t step = 0; step < steps; step++) {
@@ -65,11 +66,11 @@ struct Delta {
 
  private:
   // The rows of a state are independent, so a few at a time go through all steps within the L1 cache.
-  static constexpr int kStateRows = 4, kPrefetchRows = 2 * kStateRows;
+  static constexpr int kStateRows = 4;
 
   struct Head {
     const float *queries, *keys, *values, *decays, *strengths;  // one of each for every step
-    float* spare;                                               // for state rows past the steps that are kept
+    float* spare;                                               // for state rows between the steps
   };
 
   // Convolves `width` channels from `first` on into out [steps, width], and stores their next tail.
@@ -104,15 +105,16 @@ struct Delta {
   void recur(const DeltaPass& pass, const Head& head, int index, int d) const {
     const size_t width = key_dim, start = (size_t(index) * value_dim + d) * width;
     const float* before = pass.state + start;
-    for (size_t at = start + kPrefetchRows * width, end = at + Rows * width; at < end; at += 2 * kLanes) {
+    for (size_t at = start + Rows * width, end = at + Rows * width; at < end; at += 2 * kLanes) {
       __builtin_prefetch(pass.state + at), __builtin_prefetch(pass.next_state + at, 1);
     }
     if (!pass.kept()) std::copy_n(before, Rows * width, pass.next_state + start);
     for (int step = 0; step < pass.steps(); step++) {
-      float* after = step < pass.kept() ? pass.next_state + start : head.spare;
+      float* after = step == pass.kept() - 1 ? pass.next_state + start : head.spare;
       const float *query = head.queries + step * width, *key = head.keys + step * width;
       const float decay = head.decays[step];
-      Floats recalled[Rows] = {}, changes[Rows], sums[Rows] = {};
+      Floats recalled[Rows], changes[Rows], sums[Rows];
+      unrolled<Rows>([&](int r) { recalled[r] = sums[r] = Floats{}; });  // GCC makes `= {}` a slow `rep stos`
       for_lanes(width, [&](auto read, auto) {
         for (int r = 0; r < Rows; r++) recalled[r] = fma(read(before + r * width), read(key), recalled[r]);
       });
