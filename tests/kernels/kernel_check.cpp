@@ -76,6 +76,26 @@ static void check_attention() {
   }
 }
 
+// Each sign and exponent, with mantissas at and beside the points where rounding changes.
+static void check_halves() {
+  for (uint32_t top = 0; top < 1 << 12; top++) {
+    Ints lanes{0, 1, 0xfff, 0x1000, 0x1001, 0x3000, 0xfefff, 0xff000};
+    const Floats values = Floats(lanes | int32_t(top << 20));
+    const Halves halves = to_halves(values);
+    for (int lane = 0; lane < kLanes; lane++) expect(halves[lane] == to_half(values[lane]), "rounding to halves");
+  }
+}
+
+// Every task must run once, whichever thread's range it is in.
+static void check_ranges(int groups, int size) {
+  std::vector<std::atomic<int>> runs(groups * size);
+  for_ranges(groups, size, [&](int group, int first, int last) {
+    expect(0 <= first && first < last && last <= size, "a range");
+    for (int task = first; task < last; task++) runs[group * size + task]++;
+  });
+  for (const auto& count : runs) expect(count == 1, "the coverage of ranges");
+}
+
 static void check_gemm(bool lines_first) {
   const int m = 19, n = 35, depth = 301;
   std::vector<float> a = noise(m * depth), b = noise(n * depth), out(m * n);
@@ -98,5 +118,9 @@ int main() {
   }
   for (bool lines_first : {false, true}) check_gemm(lines_first);
   check_attention();
+  check_halves();
+  for (int groups : {0, 1, 5, 37}) {
+    for (int size : {0, 1, 3, 40}) check_ranges(groups, size);
+  }
   std::printf("%s %08x\n", wide::kDotProducts, digest);
 }

@@ -26,10 +26,12 @@ struct HeadCache {
   Half* values(int page) const { return keys(page) + kPage * head_dim; }
 
   void write(int position, const float* key, const float* value) const {
-    int page = position / kPage, slot = position % kPage;
-    for (int d = 0; d < head_dim; d++) {
-      keys(page)[d * kPage + slot] = to_half(key[d]);
-      values(page)[slot * head_dim + d] = to_half(value[d]);
+    const int page = position / kPage, slot = position % kPage;
+    Half *key_column = keys(page) + slot, *value_row = values(page) + slot * head_dim;
+    for (int d = 0; d < head_dim; d += kLanes) {
+      const Halves key_lanes = to_halves(load<Floats>(key + d));
+      for (int lane = 0; lane < kLanes; lane++) key_column[(d + lane) * kPage] = key_lanes[lane];
+      store(value_row + d, to_halves(load<Floats>(value + d)));
     }
   }
 };

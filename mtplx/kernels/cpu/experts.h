@@ -183,9 +183,10 @@ struct MixtureMlp : Mlp {
     s.routing.gather(s.normed.floats(), top_k, *routed.gate, s.input);
     if (!shares_input) s.routing.gather(s.normed.floats(), top_k, *routed.up, s.up_input);
     float* hidden = reserve(s.hidden, size_t(slots) * hidden_width);
-    s.routing.for_panels(panels, [&](const Routing::Block& block, int panel) {
-      routed.hidden_panel(block.expert * panels + panel, s.input, shares_input ? s.input : s.up_input, block.slot,
-                          block.count, hidden);
+    for_ranges(s.routing.blocks.size(), panels, [&](int index, int first, int last) {
+      const auto [expert, slot, count] = s.routing.blocks[index];
+      routed.hidden_panels(expert * panels + first, expert * panels + last, s.input, shares_input ? s.input : s.up_input,
+                           slot, count, hidden);
     });
     s.input.set(hidden, slots, *routed.down);
     s.routing.multiply(*routed.down, width(), s.input, reserve(s.routed, size_t(slots) * width()));
@@ -193,8 +194,8 @@ struct MixtureMlp : Mlp {
 
   void run_shared(int rows, Scratch& s) const {
     float* hidden = reserve(s.hidden, size_t(rows) * shared.up->outputs);
-    for_panels(shared.up->panels(), rows, [&](int panel, int row, int count) {
-      shared.hidden_panel(panel, s.normed.of(2), s.normed.of(3), row, count, hidden);
+    for_panel_ranges(shared.up->panels(), rows, [&](int first, int last, int row, int count) {
+      shared.hidden_panels(first, last, s.normed.of(2), s.normed.of(3), row, count, hidden);
     });
     s.input.set(hidden, rows, *shared.down);
     matmul(*shared.down, s.input, reserve(s.shared, size_t(rows) * width()));

@@ -11,8 +11,10 @@
 
 namespace mtplx {
 
-inline void add_bias(const std::vector<float>& bias, float* x) {
-  for (size_t i = 0; i < bias.size(); i++) x[i] += bias[i];
+// Adds `count` values of a bias, from `first` on. An empty bias adds nothing.
+inline void add_bias(const std::vector<float>& bias, int first, int count, float* x) {
+  if (bias.empty()) return;
+  for (int i = 0; i < count; i++) x[i] += bias[first + i];
 }
 
 using Blocks = std::vector<std::tuple<int, int>>;  // the first row of each, and the row after its last
@@ -63,15 +65,18 @@ struct Layer : Shared<Layer> {
     place_rows(segments, s);
     project(x, s, out != nullptr);
     const float* rotations = s.rotations.of(rope, s.angles);
-    for_rows(s.rows(), [&](size_t row) {
-      const float* rotation = rotations + row * 2 * rope.pairs();
-      if (key) cache_keys_and_values(row, rotation, s);
-      if (out) prepare_queries(row, rotation, s);
+    // Threads divide the heads between them before the rows, since a head's rows share cache lines.
+    for_ranges(kv_heads, s.rows(), [&](int kv_head, int first, int last) {
+      for (int row = first; row < last; row++) {
+        const float* rotation = rotations + size_t(row) * 2 * rope.pairs();
+        if (key) cache_key_and_value(row, kv_head, rotation, s);
+        if (out) prepare_queries(row, kv_head, rotation, s);
+      }
     });
     if (!out) return;
     attention(segments, s);
     add_projection(*output, s.input, output_gain, eps, x, out);
-    for (size_t row = 0; row < s.slots.size(); row++) add_bias(output_bias, out + row * width());
+    for (size_t row = 0; row < s.slots.size(); row++) add_bias(output_bias, 0, width(), out + row * width());
     mlp->add_to(out, s.rows());
     if (per_layer_input) per_layer_input->add_to(out, s.rows(), side.values, side.layers, eps);
     if (output_scale == 1) return;
@@ -148,25 +153,24 @@ struct Layer : Shared<Layer> {
     });
   }
 
-  void cache_keys_and_values(int row, const float* rotation, Scratch& s) const {
-    const int dim = head_dim();
-    float *keys = &s.projected[row * projected_width()], *values = keys + kv_width();
-    add_bias(key_bias, keys);
-    if (!value) std::copy_n(keys, kv_width(), values);
-    add_bias(value_bias, values);
-    for (int head = 0; head < kv_heads; head++) {
-      float *k = keys + head * dim, *v = values + head * dim;
-      if (!key_gain.empty()) rms_norm(k, key_gain, eps, k);
-      if (!value_gain.empty()) rms_norm(v, value_gain, eps, v);
-      rope.rotate(rotation, k);
-      HeadCache(s.slots[row].cache, head, kv_heads, dim).write(s.slots[row].slot, k, v);
-    }
+  void cache_key_and_value(int row, int kv_head, const float* rotation, Scratch& s) const {
+    const int dim = head_dim(), first = kv_head * dim;
+    float *k = &s.projected[row * projected_width() + first], *v = k + kv_width();
+    add_bias(key_bias, first, dim, k);
+    if (!value) std::copy_n(k, dim, v);
+    add_bias(value_bias, first, dim, v);
+    if (!key_gain.empty()) rms_norm(k, key_gain, eps, k);
+    if (!value_gain.empty()) rms_norm(v, value_gain, eps, v);
+    rope.rotate(rotation, k);
+    HeadCache(s.slots[row].cache, kv_head, kv_heads, dim).write(s.slots[row].slot, k, v);
   }
 
-  void prepare_queries(int row, const float* rotation, Scratch& s) const {
-    add_bias(query_bias, query_of(s, row, 0));
-    for (int head = 0; head < heads; head++) {
+  // Prepares the queries that attend to one KV head.
+  void prepare_queries(int row, int kv_head, const float* rotation, Scratch& s) const {
+    const int count = heads / kv_heads, width_with_gate = query->outputs / heads;
+    for (int head = kv_head * count; head < (kv_head + 1) * count; head++) {
       float* q = query_of(s, row, head);
+      add_bias(query_bias, head * width_with_gate, width_with_gate, q);
       if (!query_gain.empty()) rms_norm(q, query_gain, eps, q);
       rope.rotate(rotation, q);
       scale(head_dim(), query_scale, q, q);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "dots.h"
+#include "rows.h"
 
 namespace mtplx {
 
@@ -33,17 +34,21 @@ class Activations {
   // Quantizes one row, after multiplying it by the matrix's per-input `gains` if there are any.
   void set_row(int row, const float* x, const float* gains) {
     auto at = [&](int i) { return gains ? load<Floats>(x + i) * load<Floats>(gains + i) : load<Floats>(x + i); };
+    const int num_blocks = blocks();
+    auto codes = [start = &codes_[row], step = stride()](int block) { return start + block * step; };
     Floats peaks{};
-    for (int i = 0; i < width; i += kLanes) peaks = max(peaks, max(at(i), -at(i)));
+    for (int block = 0; block < num_blocks; block++) {
+      __builtin_prefetch(codes(block), 1);  // other cores still hold the last codes that were here
+      for (int i = block * kCodeBlock; i < (block + 1) * kCodeBlock; i += kLanes) peaks = max(peaks, max(at(i), -at(i)));
+    }
     float peak = std::max(max_lanes(peaks), 1e-30f), inverse = 32767 / peak;
     scales[row] = peak / 32767 / kScaleLift;
     float* sums = &sums_[first_sum(row, kCodeBlock)];
-    for (int block = 0; block < blocks(); block++) {
-      CodeBlock& codes = codes_[block * stride() + row];
+    for (int block = 0; block < num_blocks; block++) {
       Floats sum{};
       for (int i = 0; i < kCodeBlock; i += kLanes) {
         Floats shifted = at(block * kCodeBlock + i) * inverse + kRounder;
-        codes.set(i, Ints(shifted));
+        codes(block)->set(i, Ints(shifted));
         sum += shifted - kRounder;
       }
       sums[block] = sum_lanes(sum);
@@ -80,7 +85,8 @@ template <int Bits, int Rows>
   const size_t sums_width = x.sums_width();
   GroupCodes codes = x.first_group(row, m.group_size);
   const float* sums = x.sums(row, m.group_size);
-  for (int r = 0; r < Rows; r++) out[r][0] = out[r][1] = Floats{};
+  Floats totals[Rows][2];
+  unrolled<Rows>([&](int r) { totals[r][0] = totals[r][1] = Floats{}; });
   for (const float* last = sums + m.groups(); sums < last; sums++, header += kHeaderSize) {
     __builtin_prefetch(header + kPrefetchDistance / sizeof(Half));
     Dots<Rows> dots;
@@ -90,13 +96,14 @@ template <int Bits, int Rows>
       const wide::Floats scale = wide::load_halves(header + part * wide::kLanes);
       const wide::Floats bias = wide::load_halves(header + kPanel + part * wide::kLanes);
       unrolled<Rows>([&](int r) {
-        float* total = reinterpret_cast<float*>(out[r]) + part * wide::kLanes;
+        float* total = reinterpret_cast<float*>(totals[r]) + part * wide::kLanes;
         const wide::Floats offset = wide::fma(bias, wide::splat(sums[r * sums_width]), load<wide::Floats>(total));
         store(total, wide::fma(wide::to_floats(dots.sums[r][part]), scale, offset));
       });
     });
   }
-  for (int r = 0; r < Rows; r++) out[r][0] *= x.scales[row + r], out[r][1] *= x.scales[row + r];
+  const float* scales = &x.scales[row];
+  unrolled<Rows>([&](int r) { out[r][0] = totals[r][0] * scales[r], out[r][1] = totals[r][1] * scales[r]; });
 }
 
 // One panel of outputs for `count` (at most kBlockRows) rows from `row` on.
@@ -117,15 +124,19 @@ inline void multiply_panel(const Matrix& m, int panel, const Activations& x, int
   }
 }
 
-// Runs body(panel, row, count) over all panels and blocks of rows, in parallel.
+// Runs body(first panel, last panel, row, count) over all panels and blocks of rows, in parallel.
+template <class Body>
+void for_panel_ranges(int panels, int rows, const Body& body) {
+  for_ranges(ceil_div(rows, kBlockRows), panels, [&](int block, int first, int last) {
+    body(first, last, block * kBlockRows, std::min(kBlockRows, rows - block * kBlockRows));
+  });
+}
+
+// The same for body(panel, row, count).
 template <class Body>
 void for_panels(int panels, int rows, const Body& body) {
-  if (!panels) return;
-  pool().run(panels * ceil_div(rows, kBlockRows), [&](int first, int last) {
-    for (int task = first, panel = first % panels, row = first / panels * kBlockRows; task < last; task++) {
-      body(panel, row, std::min(kBlockRows, rows - row));
-      if (++panel == panels) panel = 0, row += kBlockRows;
-    }
+  for_panel_ranges(panels, rows, [&](int first, int last, int row, int count) {
+    for (int panel = first; panel < last; panel++) body(panel, row, count);
   });
 }
 
@@ -138,15 +149,13 @@ inline void matmul(const Matrix& m, const Activations& x, float* out, const floa
     // Another core may hold these cache lines, so fetch them while the panel is being multiplied.
     for (int r = 0; r < count; r++) __builtin_prefetch((residual ? residual : out) + at(r) + columns - 1, 1);
     multiply_panel(m, panel, x, row, count, result);
-    auto write = [&](size_t bytes) {
-      for (int r = 0; r < count; r++) {
-        Floats sums[2] = {};
-        if (residual) std::memcpy(sums, residual + at(r), bytes);
-        for (int side : {0, 1}) sums[side] += result[r][side];
-        std::memcpy(out + at(r), sums, bytes);
-      }
-    };
-    columns == kPanel ? write(sizeof result[0]) : write(columns * sizeof(float));  // a constant size is inlined
+    // Whole vectors, because a load that spans two narrower stores has to wait for both to finish.
+    for (int r = 0; r < count; r++) {
+      const float* product = reinterpret_cast<const float*>(result[r]);
+      for_lanes(columns, [&](auto read, auto write) {
+        write(out + at(r), (residual ? read(residual + at(r)) : Floats{}) + read(product));
+      });
+    }
   });
 }
 

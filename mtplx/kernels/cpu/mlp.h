@@ -22,20 +22,25 @@ struct GatedMatrices {
   Weights gate, up, down;
   Activation activation = Activation::kSilu;
 
-  // One panel of the down projection's input, for `count` rows from `row` on. `hidden` is
-  // [rows, down->inputs]. Where the matrices hold many experts, `panel` counts through all of them.
-  void hidden_panel(int panel, const Activations& gate_input, const Activations& up_input, int row, int count,
-                    float* hidden) const {
-    const size_t width = down->inputs, column = panel * kPanel % down->inputs;
-    PanelResult gates, ups;
-    multiply_panel(*gate, panel, gate_input, row, count, gates);
-    multiply_panel(*up, panel, up_input, row, count, ups);
-    for (int r = 0; r < count; r++) {
-      for (int side : {0, 1}) {
-        store(hidden + (row + r) * width + column + side * kLanes,
-              activate(activation, gates[r][side]) * ups[r][side]);
+  // Some panels of the down projection's input, for `count` rows from `row` on. `hidden` is
+  // [rows, down->inputs]. Where the matrices hold many experts, the panels count through all of them.
+  //
+  // It reads all of the gate's panels first. Taking the two matrices in turns takes up to 15% longer.
+  void hidden_panels(int first, int last, const Activations& gate_input, const Activations& up_input, int row,
+                     int count, float* hidden) const {
+    const size_t width = down->inputs;
+    auto multiply = [&](const Matrix& m, const Activations& input, const auto& write) {
+      for (int panel = first; panel < last; panel++) {
+        PanelResult result;
+        multiply_panel(m, panel, input, row, count, result);
+        float* own = hidden + row * width + panel * kPanel % down->inputs;
+        for (int r = 0; r < count; r++) {
+          for (int side : {0, 1}) write(own + r * width + side * kLanes, result[r][side]);
+        }
       }
-    }
+    };
+    multiply(*gate, gate_input, [&](float* to, Floats product) { store(to, activate(activation, product)); });
+    multiply(*up, up_input, [&](float* to, Floats product) { store(to, load<Floats>(to) * product); });
   }
 };
 
@@ -55,8 +60,8 @@ struct DenseMlp : Mlp {
     Scratch& s = reused;  // the pool's threads must see this thread's
     s.normed.set(x, rows, gain, eps, {matrices.gate.get(), matrices.up.get()});
     float* hidden = reserve(s.hidden, size_t(rows) * matrices.up->outputs);
-    for_panels(matrices.up->panels(), rows, [&](int panel, int row, int count) {
-      matrices.hidden_panel(panel, s.normed.of(0), s.normed.of(1), row, count, hidden);
+    for_panel_ranges(matrices.up->panels(), rows, [&](int first, int last, int row, int count) {
+      matrices.hidden_panels(first, last, s.normed.of(0), s.normed.of(1), row, count, hidden);
     });
     s.down_input.set(hidden, rows, *matrices.down);
     add_projection(*matrices.down, s.down_input, output_gain, eps, x, x);

@@ -31,6 +31,7 @@ constexpr int kLanes = 8;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using Half = uint16_t;  // IEEE binary16
+using Halves = Half __attribute__((vector_size(16)));
 
 template <class Vector>
 inline Vector load(const void* from) {
@@ -56,6 +57,13 @@ inline float from_half(Half h) {
 inline Half to_half(float x) {
   uint32_t bits = std::bit_cast<uint32_t>(std::min(65504.f, std::fabs(x)) * 0x1p-112f);
   return Half((bits + 0xfff + (bits >> 13 & 1)) >> 13 | (std::signbit(x) ? 0x8000 : 0));
+}
+
+// The same for each lane.
+inline Halves to_halves(Floats x) {
+  const Floats magnitude = Floats(Ints(x) & 0x7fffffff);
+  const Ints bits = Ints((magnitude < 65504.f ? magnitude : splat(65504.f)) * 0x1p-112f);
+  return __builtin_convertvector((bits + 0xfff + (bits >> 13 & 1)) >> 13 | (Ints(x) >> 16 & 0x8000), Halves);
 }
 
 #if defined(MTPLX_AVX2)
@@ -199,7 +207,10 @@ inline Ints add_dot_pairs(Ints sums, Words a, Words b) {
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 inline float sum_lanes(Floats v) {
-  return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7]));
+  using Quad = float __attribute__((vector_size(16)));
+  const Quad folded = Quad{v[0], v[1], v[2], v[3]} + Quad{v[4], v[5], v[6], v[7]};
+  const Quad pairs = folded + Quad{folded[1], folded[0], folded[3], folded[2]};
+  return pairs[0] + pairs[2];
 }
 
 inline float max_lanes(Floats v) {
