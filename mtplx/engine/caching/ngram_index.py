@@ -11,9 +11,19 @@ MAX_MATCH = 32  # tokens that a search compares; a match that goes on may grow l
 # A new entry overwrites whatever has its slot, so the table is kept mostly empty.
 SLOTS_PER_TOKEN = 16
 MIN_CAPACITY = 1024  # tokens
-MAX_SCALAR_TOKENS = 16  # more are quicker to index with NumPy
+MAX_SCALAR_TOKENS = 4  # more are quicker to index with NumPy
 _MULTIPLIER, _BITS = 0x9E3779B97F4A7C15, 64  # Fibonacci hashing: a hash's top bits are its slot
 _MASK = 2**_BITS - 1
+_WINDOW = ORDERS[-1]
+_CHUNK_TOKENS = 4096  # indexed at once, so that NumPy's arrays stay small
+# [window, orders]: what `_slots_of` comes to multiply each of a window's tokens by.
+_POWERS = np.array(
+    [
+        [pow(_MULTIPLIER, order - age, 2**_BITS) if age < order else 0 for order in ORDERS]
+        for age in reversed(range(_WINDOW))
+    ],
+    np.uint64,
+)
 
 
 class NgramMatch(NamedTuple):
@@ -50,12 +60,14 @@ class NgramIndex:
             size = SLOTS_PER_TOKEN * _capacity_for(len(self.tokens))
             self._slots, self._shift = array("i", [0]) * size, _BITS - (size - 1).bit_length()
             start = 0
-        if len(self.tokens) - start > MAX_SCALAR_TOKENS:
-            self._index_from(start)
-            return
-        for end in range(start, len(self.tokens)):
+        stop = len(self.tokens)
+        # NumPy takes only the positions that have a whole window before them.
+        first_whole = min(stop, max(start, _WINDOW)) if stop - start > MAX_SCALAR_TOKENS else stop
+        for end in range(start, first_whole):
             for _, slot in self._slots_of(self.tokens, end):
                 self._slots[slot] = end
+        for first in range(first_whole, stop, _CHUNK_TOKENS):
+            self._index(first, min(stop, first + _CHUNK_TOKENS))
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:]
@@ -88,19 +100,14 @@ class NgramIndex:
     def _slots_of(self, tokens: Sequence[int], end: int) -> Iterator[tuple[int, int]]:
         """The order and slot of each n-gram that ends before `tokens[end]`, from the shortest."""
         hashed = 0
-        for order in range(1, min(end, ORDERS[-1]) + 1):
+        for order in range(1, min(end, _WINDOW) + 1):
             hashed = (hashed + tokens[end - order] + 1) * _MULTIPLIER & _MASK
             if order in ORDERS:
                 yield order, hashed >> self._shift
 
-    def _index_from(self, start: int) -> None:
-        """`_slots_of` for every position at once."""
-        first = max(0, start - ORDERS[-1])
-        terms = (np.array(self.tokens[first:], np.int64) + 1).astype(np.uint64)
-        ends = np.arange(first, len(self.tokens), dtype=np.int32)
-        hashes, slots = np.zeros_like(terms), np.frombuffer(self._slots, np.int32)
-        for order in range(1, ORDERS[-1] + 1):
-            hashes[order:] = (hashes[order:] + terms[:-order]) * np.uint64(_MULTIPLIER)
-            if order in ORDERS:
-                new = slice(max(order, start - first), None)
-                slots[hashes[new] >> np.uint64(self._shift)] = ends[new]
+    def _index(self, start: int, stop: int) -> None:
+        """`_slots_of` for these positions at once."""
+        terms = (np.array(self.tokens[start - _WINDOW : stop], np.int64) + 1).astype(np.uint64)
+        offsets = np.arange(stop - start)[:, None]
+        hashes = terms[offsets + np.arange(_WINDOW)] @ _POWERS  # [positions, orders]
+        np.frombuffer(self._slots, np.int32)[hashes >> np.uint64(self._shift)] = start + offsets

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,6 +56,16 @@ def test_tokens_are_indexed_alike_one_at_a_time_and_all_at_once():
     in_parts.extend(tokens[100:])
     for end in range(ORDERS[-1], len(tokens)):
         assert singly.find(tokens[:end]) == in_parts.find(tokens[:end]) == (min(end, 32), end)
+
+
+@pytest.mark.parametrize("size", [5, 17, 5000])
+def test_the_table_does_not_depend_on_the_size_of_the_parts(size):
+    tokens, singly, in_parts = [-1, *text_of(0, 5000)], NgramIndex(), NgramIndex()
+    for token in tokens:
+        singly.extend([token])
+    for start in range(0, len(tokens), size):
+        in_parts.extend(tokens[start : start + size])
+    assert in_parts._slots == singly._slots
 
 
 def test_nearly_all_of_a_full_table_can_be_found_and_its_size_is_as_stated():
