@@ -13,6 +13,8 @@ from mlx_lm.models import llama as stock_llama
 from mlx_lm.models import qwen3_5
 
 import mtplx
+from mtplx.engine.scheduling.batcher import Batcher
+from mtplx.engine.scheduling.scheduler import Scheduler
 from mtplx.kernels import copies, recurrence, sampling
 from mtplx.kernels import platform as platforms
 from mtplx.kernels.cpu import build, packing
@@ -29,6 +31,7 @@ from mtplx.models.layers.stack import SequentialStack
 from mtplx.models.target import ForwardBatch
 from mtplx.training.cpu_operations import CpuTrainingOps
 from mtplx.training.operations import TrainingOps
+from mtplx.tuning.passes import run_until
 from tests.support.delta import random_delta_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the CPU kernels are for Linux")
@@ -194,6 +197,7 @@ def test_evaluating_on_this_thread_gives_what_mlx_gives(kernels, seed):
                 mx.concatenate(mx.split(x, 2, axis=1)[::-1], axis=1),
                 x[::-1, ::-1] + y,
                 mx.contiguous(x[:, ::-1]),
+                x[:, ::-1][mx.array(random.randint(-8, 8, size=16), mx.int32)[::2]],
                 kernels.library.swiglu(x, y),
                 x.T * y,  # which only MLX can do
             ]
@@ -203,6 +207,14 @@ def test_evaluating_on_this_thread_gives_what_mlx_gives(kernels, seed):
     ours, stock = graph(), graph()
     assert kernels.library.evaluate(ours) or seed % 4 == 0
     assert all(map(mx.array_equal, ours, stock))
+
+
+def test_other_gathers_are_left_to_mlx(kernels):
+    x, rows = mx.arange(9).reshape(3, 3), mx.array([2, 0])
+    table, unsigned, halves = rows[None], rows.astype(mx.uint8), x.astype(mx.float16)
+    mx.eval(x, table, unsigned, halves)
+    for gathered in (mx.take(x, rows, axis=1), x[rows, rows], x[table], x[unsigned], halves[rows]):
+        assert not kernels.library.evaluate([gathered])
 
 
 def test_each_call_of_a_compiled_function_is_evaluated(kernels):
@@ -297,6 +309,20 @@ def test_the_default_models_rounds_stay_on_this_thread(monkeypatch):
     next(pieces), next(pieces)
     monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
     assert list(pieces)[-1].result.stats.by_source["draft-mtp"].drafted
+    assert not waits
+
+
+def test_drafts_for_two_sequences_stay_on_this_thread(monkeypatch):
+    model, waits, evaluate = mtplx.load("smollm2-360m", cache_prompt=False), [], mx.eval
+    options = model.options(temperature=0, max_tokens=30, ignore_eos=True, depth=2)
+    jobs = [model.new_job(model.encode(f"Count to {n}."), options) for n in ("fifty", "forty")]
+    batcher = Batcher(model.new_engine(), Scheduler(chunk_tokens=240, max_running=2))
+    for job in jobs:
+        batcher.add(job)
+    run_until(batcher, lambda: all(job.output.stats.drafted for job in jobs))
+    monkeypatch.setattr(mx, "eval", lambda *arrays: waits.append(1) or evaluate(*arrays))
+    run_until(batcher, lambda: any(job.has_ended for job in jobs))
+    assert all(job.output.stats.accepted > 2 for job in jobs)
     assert not waits
 
 

@@ -10,12 +10,21 @@
 namespace mtplx {
 
 // The operations that are evaluated here: our kernels, and the few MLX operations that connect them.
-enum class Node { kKernel, kView, kJoin, kAdd, kOther };
+enum class Node { kKernel, kView, kJoin, kAdd, kTakeRows, kOther };
+
+// Whether a gather is `matrix[rows]`, with which a head picks the last row of each sequence.
+inline bool takes_rows(const mx::array& x) {
+  const Arrays& in = x.inputs();
+  if (in.size() != 2 || in[0].ndim() != 2 || !in[0].size() || in[0].itemsize() != 4) return false;
+  const auto [axes, slice_sizes] = static_cast<mx::Gather&>(x.primitive()).state();
+  return in[1].ndim() == 1 && in[1].dtype() == mx::int32 && axes[0] == 0 && slice_sizes == mx::Shape{1, in[0].shape(1)};
+}
 
 inline Node kind_of(const mx::array& x) {
   if (dynamic_cast<Kernel*>(&x.primitive())) return Node::kKernel;
   const std::string_view name = x.primitive().name();
-  if (name == "Slice" || name == "Split") return Node::kView;
+  if (name == "Slice" || name == "Split" || name == "Squeeze") return Node::kView;
+  if (name == "Gather") return takes_rows(x) ? Node::kTakeRows : Node::kOther;
   if (x.ndim() < 1 || x.ndim() > 2 || x.itemsize() != 4) return Node::kOther;
   if (name == "Concatenate" || name == "Contiguous") return Node::kJoin;
   return name == "Add" && x.dtype() == mx::float32 ? Node::kAdd : Node::kOther;
@@ -46,12 +55,25 @@ inline void join(const Arrays& parts, mx::array& out) {
   }
 }
 
+inline void take_rows(const mx::array& matrix, const mx::array& rows, mx::array& out) {
+  out.set_data(mx::allocator::malloc(out.nbytes()));
+  const int64_t height = matrix.shape(0), width = matrix.shape(1);
+  for (int64_t i = 0; i < int64_t(rows.size()); i++) {
+    const int64_t index = rows.data<int32_t>()[i * rows.strides(0)];
+    const int64_t row = std::clamp<int64_t>(index < 0 ? index + height : index, 0, height - 1);
+    const uint32_t* from = matrix.data<uint32_t>() + row * matrix.strides(0);
+    uint32_t* to = out.data<uint32_t>() + i * width;
+    for (int64_t column = 0, stride = matrix.strides(1); column < width; column++) to[column] = from[column * stride];
+  }
+}
+
 inline void run_node(mx::array& x) {
   Arrays outputs = x.outputs();
   const Node kind = kind_of(x);
   if (kind == Node::kKernel) static_cast<Kernel&>(x.primitive()).run_now(x.inputs(), outputs);
   if (kind == Node::kView) x.primitive().eval_cpu(x.inputs(), outputs);  // only shares a buffer
   if (kind == Node::kJoin) join(x.inputs(), x);
+  if (kind == Node::kTakeRows) take_rows(x.inputs()[0], x.inputs()[1], x);
   if (kind == Node::kAdd) {
     join({x.inputs()[0]}, x);
     if (x.size()) for_each_element(x.inputs()[1], x.data<float>(), x.shape(-1), [](float y, float& sum) { sum += y; });
