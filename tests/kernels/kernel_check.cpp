@@ -54,25 +54,40 @@ static void check_matmul(int bits, int group_size, int rows) {
   }
 }
 
-static void check_attention() {
-  const int dim = 32, length = 41;
-  std::vector<Half> pages(ceil_div(length, kPage) * 2 * kPage * dim);
-  std::vector<float> keys = noise(length * dim), values = noise(length * dim), q = noise(dim), out(2 * dim);
+static double exact_attention(const Query& query, const std::vector<float>& keys, const std::vector<float>& values,
+                              int dim, int d) {
+  double total = 0, mixed = 0;
+  for (int at = query.first; at < query.visible; at++) {
+    double score = 0;
+    for (int i = 0; i < dim; i++) score += query.vector[i] * keys[at * dim + i];
+    total += std::exp(score), mixed += std::exp(score) * values[at * dim + d];
+  }
+  return mixed / total;
+}
+
+// Tiles of every size must give each query the same bits. The cache goes on past what they see.
+static void check_attention(int dim, int length) {
+  const int stored = ceil_div(length, kPage) * kPage;
+  std::vector<Half> pages(2 * stored * dim);
+  std::vector<float> keys = noise(stored * dim), values = noise(stored * dim), q = noise(kTileQueries * dim);
   HeadCache cache(pages.data(), 0, 1, dim);
-  for (int at = 0; at < length; at++) cache.write(at, &keys[at * dim], &values[at * dim]);
-  for (float& value : q) value *= 0.2f;
-  Query queries[] = {{q.data(), &out[0], 5}, {q.data(), &out[dim], length}};
-  attend<2>(cache, queries);
-  for (const Query& query : queries) {
-    for (int d = 0; d < dim; d++) {
-      double total = 0, mixed = 0;
-      for (int at = 0; at < query.visible; at++) {
-        double score = 0;
-        for (int i = 0; i < dim; i++) score += q[i] * keys[at * dim + i];
-        total += std::exp(score), mixed += std::exp(score) * values[at * dim + d];
-      }
-      expect(std::fabs(query.out[d] - mixed / total) < 2e-3, "attention");
+  for (int at = 0; at < stored; at++) cache.write(at, &keys[at * dim], &values[at * dim]);
+  for (float& value : q) value *= 0.15f;
+  std::vector<float> out(q.size()), alone(q.size());
+  Query queries[kTileQueries];
+  for (int i = 0; i < kTileQueries; i++) {
+    const int visible = std::max(1, length - 7 * i);
+    queries[i] = {&q[i * dim], &alone[i * dim], visible, i % 2 ? visible / 2 : 0};
+    attend<1>(cache, &queries[i]);
+    for (int d = 0; d < dim; d += 7) {
+      expect(std::fabs(alone[i * dim + d] - exact_attention(queries[i], keys, values, dim, d)) < 2e-3, "attention");
     }
+    queries[i].out = &out[i * dim];
+  }
+  for (int count = 2; count <= kTileQueries; count++) {
+    std::ranges::fill(out, NAN);
+    with_constant<kTileQueries>(count, [&]<int Count>() { attend<Count>(cache, queries); });
+    expect(std::equal(out.begin(), out.begin() + count * dim, alone.begin()), "query independence");
   }
 }
 
@@ -117,7 +132,9 @@ int main() {
     check_matmul(bits, 64, kBlockRows + 3);
   }
   for (bool lines_first : {false, true}) check_gemm(lines_first);
-  check_attention();
+  for (int dim : {16, 48, 64, 80}) {
+    for (int length : {1, 41, 64, 65, 171}) check_attention(dim, length);
+  }
   check_halves();
   for (int groups : {0, 1, 5, 37}) {
     for (int size : {0, 1, 3, 40}) check_ranges(groups, size);

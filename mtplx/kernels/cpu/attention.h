@@ -9,7 +9,7 @@ namespace mtplx {
 
 constexpr int kPage = 2 * kLanes;  // positions
 constexpr int kTileQueries = 6;
-constexpr int kRunPages = 4;  // the weighted sums stay in registers over this many pages of values
+constexpr int kRunPages = 4;  // keys and values are prefetched, and values are summed, in runs of this many pages
 
 // One key-value head within a cache of shape [pages, kv_heads, 2, kPage * head_dim]. A page holds
 // keys as [head_dim, kPage], so that scores need no sums across lanes, then values as [kPage, head_dim].
@@ -60,6 +60,109 @@ inline float exponentiate(float* scores, int first, int visible, int padded) {
   return sum_lanes(sums);
 }
 
+// Prefetches the keys or the values of a run of pages. Like the matmul, it reads several places at once.
+struct RunPrefetcher {
+  static constexpr int kLineHalves = 32;
+  const Half* next;
+  size_t page_stride;
+
+  // Fetches the next cache line of each page.
+  MTPLX_FLATTEN void advance() {
+    for (int page = 0; page < kRunPages; page++) __builtin_prefetch(next + page * page_stride);
+    next += kLineHalves;
+  }
+};
+
+// The running sums of `Count` queries, which stay in registers. A strip is 16 neighbours in the cache:
+// a page's keys in one dimension, or a part of one position's value.
+template <int Count>
+struct StripSums {
+  // Few queries take several strips at once, or each addition would wait for the one before it.
+  static constexpr int kStrips = Count == 1 ? 4 : Count <= 3 ? 2 : 1;
+  Floats sums[Count][kStrips][2];
+
+  // Calls visit(sum, query, strip, first lane).
+  MTPLX_FLATTEN void for_each(const auto& visit) {
+    unrolled<Count>([&](int q) {
+      unrolled<2 * kStrips>([&](int part) { visit(sums[q][part / 2][part % 2], q, part / 2, part % 2 * kLanes); });
+    });
+  }
+
+  // Adds the strips at `step * stride` times factor(query, step), for a multiple of 16 steps. It
+  // prefetches as many bytes as it reads.
+  MTPLX_FLATTEN void add(const Half* const (&strips)[kStrips], size_t stride, size_t steps, const auto& factor,
+                         RunPrefetcher& ahead) {
+    constexpr size_t kStepsPerPrefetch = kRunPages * RunPrefetcher::kLineHalves / (kStrips * kPage);
+    for (size_t first = 0; first < steps; first += kStepsPerPrefetch) {
+      ahead.advance();
+#pragma GCC unroll 8
+      for (size_t later = 0; later < kStepsPerPrefetch; later++) add_step(strips, stride, first + later, factor);
+    }
+  }
+
+ private:
+  MTPLX_FLATTEN void add_step(const Half* const (&strips)[kStrips], size_t stride, size_t step, const auto& factor) {
+    unrolled<kStrips>([&](int strip) {
+      const Half* from = strips[strip] + step * stride;
+      const Floats low = load_halves(from), high = load_halves(from + kLanes);
+      unrolled<Count>([&](int q) {
+        const Floats scalar = splat(factor(q, step));
+        sums[q][strip][0] = fma(low, scalar, sums[q][strip][0]);
+        sums[q][strip][1] = fma(high, scalar, sums[q][strip][1]);
+      });
+    });
+  }
+};
+
+// Multiplies the queries by the keys of `pages` pages. `scores` is [Count, pages * kPage].
+template <int Count>
+[[gnu::flatten]] void score_keys(const HeadCache cache, int pages, const Query* queries, float* scores) {
+  constexpr int kStrips = StripSums<Count>::kStrips;
+  const float* vectors[Count];
+  unrolled<Count>([&](int q) { vectors[q] = queries[q].vector; });
+  for (int run = 0; run < pages; run += kRunPages) {
+    const int end = std::min(pages, run + kRunPages);
+    RunPrefetcher ahead{end < pages ? cache.keys(end) : cache.values(0), cache.page_stride};
+    for (int first = run; first < end; first += kStrips) {
+      auto page_of = [&](int strip) { return std::min(first + strip, end - 1); };  // spare strips repeat the last
+      const Half* strips[kStrips];
+      unrolled<kStrips>([&](int strip) { strips[strip] = cache.keys(page_of(strip)); });
+      StripSums<Count> sums;
+      sums.for_each([](Floats& sum, int, int, int) { sum = Floats{}; });
+      sums.add(strips, kPage, cache.head_dim, [&](int q, size_t d) { return vectors[q][d]; }, ahead);
+      sums.for_each([&](Floats sum, int q, int strip, int lane) {
+        store(scores + (size_t(q) * pages + page_of(strip)) * kPage + lane, sum);
+      });
+    }
+  }
+}
+
+// Adds the values of `pages` pages, times `weights` [Count, pages * kPage], to `totals` [Count, head_dim].
+// It reads whole pages. Unused slots have a weight of zero, and a cache holds only finite numbers.
+template <int Count>
+[[gnu::flatten]] void sum_values(const HeadCache cache, int pages, const float* weights, float* totals) {
+  constexpr int kStrips = StripSums<Count>::kStrips;
+  const int head_dim = cache.head_dim;
+  const size_t padded = pages * kPage;
+  for (int run = 0; run < pages; run += kRunPages) {
+    const int end = std::min(pages, run + kRunPages);
+    RunPrefetcher ahead{cache.values(end < pages ? end : run), cache.page_stride};
+    for (int first = 0; first < head_dim; first += kStrips * kPage) {
+      auto start_of = [&](int strip) { return std::min(first + strip * kPage, head_dim - kPage); };  // as above
+      auto total_of = [&](int q, int strip) { return totals + q * head_dim + start_of(strip); };
+      StripSums<Count> sums;
+      sums.for_each([&](Floats& sum, int q, int strip, int lane) { sum = load<Floats>(total_of(q, strip) + lane); });
+      for (int page = run; page < end; page++) {
+        const Half* strips[kStrips];
+        unrolled<kStrips>([&](int strip) { strips[strip] = cache.values(page) + start_of(strip); });
+        const float* own = weights + page * kPage;
+        sums.add(strips, head_dim, kPage, [&](int q, size_t slot) { return own[q * padded + slot]; }, ahead);
+      }
+      sums.for_each([&](Floats sum, int q, int strip, int lane) { store(total_of(q, strip) + lane, sum); });
+    }
+  }
+}
+
 // Attention for a tile of queries. A query gives exactly zero weight to positions that it cannot see,
 // so its result does not depend on the rest of the tile.
 template <int Count>
@@ -78,61 +181,14 @@ void attend(HeadCache cache, const Query* queries) {
   float* weights = scratch.data();              // [Count, padded]
   float* totals = weights + Count * padded;     // [Count, head_dim]
 
-  for (int page = 0; page < pages; page++) {
-    Floats scores[Count][2] = {};
-    const Half* keys = cache.keys(page);
-#pragma GCC unroll 2
-    for (int d = 0; d < head_dim; d++, keys += kPage) {
-      __builtin_prefetch(keys + cache.page_stride);
-      Floats low = load_halves(keys), high = load_halves(keys + kLanes);
-#pragma GCC unroll 8
-      for (int q = 0; q < Count; q++) {
-        scores[q][0] = fma(low, splat(queries[q].vector[d]), scores[q][0]);
-        scores[q][1] = fma(high, splat(queries[q].vector[d]), scores[q][1]);
-      }
-    }
-#pragma GCC unroll 8
-    for (int q = 0; q < Count; q++) {
-      store(weights + q * padded + page * kPage, scores[q][0]);
-      store(weights + q * padded + page * kPage + kLanes, scores[q][1]);
-    }
-  }
+  score_keys<Count>(cache, pages, queries, weights);
   float sums[Count];
   for (int q = 0; q < Count; q++) {
     sums[q] = exponentiate(weights + q * padded, queries[q].first - skipped, queries[q].visible - skipped, padded);
   }
 
   std::fill_n(totals, Count * head_dim, 0.f);
-  for (int first = 0; first < pages; first += kRunPages) {
-    for (int d = 0; d < head_dim; d += 2 * kLanes) {
-      Floats weighted[Count][2];
-#pragma GCC unroll 8
-      for (int q = 0; q < Count; q++) {
-        weighted[q][0] = load<Floats>(totals + q * head_dim + d);
-        weighted[q][1] = load<Floats>(totals + q * head_dim + d + kLanes);
-      }
-      for (int page = first; page < std::min(pages, first + kRunPages); page++) {
-        const int slots = std::min(kPage, visible - page * kPage);
-        const Half* values = cache.values(page) + d;
-#pragma GCC unroll 2
-        for (int slot = 0; slot < slots; slot++, values += head_dim) {
-          __builtin_prefetch(values + kRunPages * cache.page_stride);
-          Floats low = load_halves(values), high = load_halves(values + kLanes);
-#pragma GCC unroll 8
-          for (int q = 0; q < Count; q++) {
-            Floats weight = splat(weights[q * padded + page * kPage + slot]);
-            weighted[q][0] = fma(low, weight, weighted[q][0]);
-            weighted[q][1] = fma(high, weight, weighted[q][1]);
-          }
-        }
-      }
-#pragma GCC unroll 8
-      for (int q = 0; q < Count; q++) {
-        store(totals + q * head_dim + d, weighted[q][0]);
-        store(totals + q * head_dim + d + kLanes, weighted[q][1]);
-      }
-    }
-  }
+  sum_values<Count>(cache, pages, weights, totals);
   for (int q = 0; q < Count; q++) {
     for (int d = 0; d < head_dim; d++) queries[q].out[d] = totals[q * head_dim + d] / sums[q];
   }
