@@ -1,4 +1,4 @@
-"""Profile the server's rounds on the CPU kernels: python benchmarks/round.py [MODEL]"""
+"""Profile rounds on a CPU, with and without a server: python benchmarks/round.py [MODEL]"""
 
 import subprocess
 import sys
@@ -29,6 +29,7 @@ body = {"messages": [{"role": "user", "content": prompt}], "speculative": {"mode
         "max_tokens": 128, "temperature": 0, "stream": True}
 list(web.urlopen(web.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})))
 """
+MODES = ("ar", "mtp", "auto")
 PARTS = ("draft", "verify", "sample", "Python", "detokenize", "HTTP")
 
 
@@ -96,15 +97,22 @@ def main() -> None:
     costs = measure_costs(model, prompt, options, 10).by_rows
     print("Pass, by rows:", ", ".join(f"{n}: {s / costs[1]:.2f}x" for n, s in costs.items()))
     profiler, listener = RoundProfiler(model), bind("127.0.0.1", 0)
+    for mode in MODES:
+        for _, text in NEW_TEXT[:4]:
+            # These replies are not cached, or the server's `auto` would copy them.
+            model.generate(
+                text, generation_mode=mode, max_tokens=128, temperature=0, cache_prompt=False
+            )
+        rows.append({"mode": mode, "served": "no", **profiler.row()})
     server = http_server(service := Service(model, 1, 1), Access(None, ("127.0.0.1",), ()))
     listener.listen()
     (http := threading.Thread(target=server.run, args=[[listener]])).start()
     profiler.http_clock = lambda: time.clock_gettime_ns(time.pthread_getcpuclockid(http.ident or 0))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"
-    for mode in ("ar", "mtp", "auto"):
+    for mode in MODES:
         for _, text in NEW_TEXT[:4]:
             subprocess.run([sys.executable, "-c", CLIENT, url, mode, str(text)], check=True)
-        rows.append({"mode": mode, **profiler.row()})
+        rows.append({"mode": mode, "served": "yes", **profiler.row()})
     server.should_exit = True
     service.engine_thread.stop()
     print("Milliseconds a round. HTTP is its own thread's processor time, beside the rest.")
