@@ -101,6 +101,16 @@ static void check_halves() {
   }
 }
 
+// It must write its floats and no others, wherever they start.
+static void check_streaming(size_t start, size_t count) {
+  const std::vector<float> from = noise(count);
+  std::vector<float> to = noise(start + count + kLanes), wanted = to;
+  std::ranges::copy(from, wanted.begin() + start);
+  copy_streaming(from.data(), count, to.data() + start);
+  finish_streaming();
+  expect(to == wanted, "a streaming copy");
+}
+
 // Every task must run once, whichever thread's range it is in.
 static void check_ranges(int groups, int size) {
   std::vector<std::atomic<int>> runs(groups * size);
@@ -136,6 +146,9 @@ int main() {
     for (int length : {1, 41, 64, 65, 171}) check_attention(dim, length);
   }
   check_halves();
+  for (size_t start = 0; start < kLanes; start++) {
+    for (size_t count : {0, 3, 8, 29}) check_streaming(start, count);
+  }
   for (int groups : {0, 1, 5, 37}) {
     for (int size : {0, 1, 3, 40}) check_ranges(groups, size);
   }

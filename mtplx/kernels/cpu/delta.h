@@ -46,7 +46,7 @@ struct Delta {
     static thread_local std::vector<Floats> reused;  // of vectors, so that it is aligned
     const size_t steps = pass.steps();
     reused.resize(ceil_div(kStateRows * key_dim + steps * (2 * key_dim + value_dim + 2), kLanes));
-    float *spare = reinterpret_cast<float*>(reused.data()), *queries = spare + kStateRows * key_dim;
+    float *state_rows = reinterpret_cast<float*>(reused.data()), *queries = state_rows + kStateRows * key_dim;
     float *keys = queries + steps * key_dim, *values = keys + steps * key_dim;
     float *decays = values + steps * value_dim, *strengths = decays + steps;
     convolve(pass, key_head * key_dim, key_dim, queries);
@@ -54,7 +54,7 @@ struct Delta {
     for (size_t step = 0; step < steps; step++) {
       normalise(queries + step * key_dim, key_dim), normalise(keys + step * key_dim, 1);
     }
-    const Head head{queries, keys, values, decays, strengths, spare};
+    const Head head{queries, keys, values, decays, strengths, state_rows};
     for (int index = key_head * values_per_key(); index < (key_head + 1) * values_per_key(); index++) {
       convolve(pass, 2 * key_heads * key_dim + index * value_dim, value_dim, values);
       for (size_t step = 0; step < steps; step++) set_gates(pass.row(step), index, decays[step], strengths[step]);
@@ -62,6 +62,7 @@ struct Delta {
       for (; d + kStateRows <= value_dim; d += kStateRows) recur<kStateRows>(pass, head, index, d);
       for (; d < value_dim; d++) recur<1>(pass, head, index, d);
     }
+    finish_streaming();
   }
 
  private:
@@ -70,7 +71,7 @@ struct Delta {
 
   struct Head {
     const float *queries, *keys, *values, *decays, *strengths;  // one of each for every step
-    float* spare;                                               // for state rows between the steps
+    float* state_rows;                                          // those in hand, after each step
   };
 
   // Convolves `width` channels from `first` on into out [steps, width], and stores their next tail.
@@ -105,12 +106,12 @@ struct Delta {
   void recur(const DeltaPass& pass, const Head& head, int index, int d) const {
     const size_t width = key_dim, start = (size_t(index) * value_dim + d) * width;
     const float* before = pass.state + start;
+    float* const after = head.state_rows;
     for (size_t at = start + Rows * width, end = at + Rows * width; at < end; at += 2 * kLanes) {
-      __builtin_prefetch(pass.state + at), __builtin_prefetch(pass.next_state + at, 1);
+      __builtin_prefetch(pass.state + at);
     }
-    if (!pass.kept()) std::copy_n(before, Rows * width, pass.next_state + start);
+    if (!pass.kept()) copy_streaming(before, Rows * width, pass.next_state + start);
     for (int step = 0; step < pass.steps(); step++) {
-      float* after = step == pass.kept() - 1 ? pass.next_state + start : head.spare;
       const float *query = head.queries + step * width, *key = head.keys + step * width;
       const float decay = head.decays[step];
       Floats recalled[Rows], changes[Rows], sums[Rows];
@@ -132,6 +133,7 @@ struct Delta {
       for (int r = 0; step >= pass.replayed && r < Rows; r++) {
         pass.out[(size_t(step - pass.replayed) * value_heads + index) * value_dim + d + r] = sum_lanes(sums[r]);
       }
+      if (step == pass.kept() - 1) copy_streaming(after, Rows * width, pass.next_state + start);
       before = after;
     }
   }

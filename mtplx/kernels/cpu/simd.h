@@ -95,6 +95,22 @@ inline Floats load_halves(const Half* from) {
 inline void relax() {}
 #endif
 
+// A streaming copy writes to memory without first reading what it overwrites. A thread must call
+// finish_streaming before another may read the copy.
+#if defined(MTPLX_AVX2)
+inline void copy_streaming(const float* from, size_t count, float* to) {
+  auto copy_one = [&](size_t i) { _mm_stream_si32(reinterpret_cast<int*>(to + i), load<int>(from + i)); };
+  size_t i = 0;
+  for (; i < count && reinterpret_cast<uintptr_t>(to + i) % sizeof(Floats); i++) copy_one(i);
+  for (; i + kLanes <= count; i += kLanes) _mm256_stream_ps(to + i, load<Floats>(from + i));
+  for (; i < count; i++) copy_one(i);
+}
+inline void finish_streaming() { _mm_sfence(); }
+#else
+inline void copy_streaming(const float* from, size_t count, float* to) { std::copy_n(from, count, to); }
+inline void finish_streaming() {}
+#endif
+
 // Vectors as wide as the machine's registers, for dot products and the scaling of their sums.
 namespace wide {
 
