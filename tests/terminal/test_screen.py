@@ -8,9 +8,10 @@ from tests.support.terminal import CTRL_C, ENTER, Terminal
 
 # Fills the terminal's output queue, reports how much that took, and waits for Ctrl-C.
 FILL_THE_QUEUE = """
-import contextlib, os, pathlib, select, sys, time
+import contextlib, os, pathlib, select, signal, sys, time
 from mtplx.terminal.screen import drawing_mode
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 with contextlib.suppress(KeyboardInterrupt), drawing_mode():
     written = 0
     os.set_blocking(1, False)
