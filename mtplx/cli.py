@@ -56,9 +56,18 @@ def main() -> None:
     check_platform()
     # transformers serves only as the tokenizer, and would remark that torch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale lacks
-        sys.stdout.reconfigure(errors="replace")
+    _prepare_stdout()
     log_for_command()
+
+
+def _prepare_stdout() -> None:
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if isinstance(sys.stdout.buffer, io.FileIO):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a write that a signal cuts short.
+        buffer = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+        sys.stdout = io.TextIOWrapper(buffer, sys.stdout.encoding, line_buffering=True)
+    sys.stdout.reconfigure(errors="replace")  # a model may write what the locale lacks
 
 
 for command in (

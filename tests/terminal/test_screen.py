@@ -1,43 +1,41 @@
-"""The terminal's mode while frames are drawn."""
+"""Ctrl-C in the middle of a frame."""
 
+import select
 import shlex
 import sys
+import time
 
-from tests.support.scripted import eventually
+import pytest
+
 from tests.support.terminal import CTRL_C, ENTER, Terminal
 
-# Fills the terminal's output queue, reports how much that took, and waits for Ctrl-C.
-FILL_THE_QUEUE = """
-import contextlib, os, pathlib, select, signal, sys, time
+FRAME_SIZE = 200_000  # more than a terminal's output queue holds
+DRAW_UNTIL_CTRL_C = f"""
+import contextlib, select, signal, sys, time
+from mtplx.cli import main
+from mtplx.terminal.interrupts import interrupt_deferred
 from mtplx.terminal.screen import drawing_mode
 
+main.callback()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 with contextlib.suppress(KeyboardInterrupt), drawing_mode():
-    written = 0
-    os.set_blocking(1, False)
-    with contextlib.suppress(BlockingIOError):
-        while True:
-            written += os.write(1, b"#" * 100)
-    os.set_blocking(1, True)
-    pathlib.Path(sys.argv[1], "written").write_text(str(written))
+    with interrupt_deferred():
+        print("#" * {FRAME_SIZE}, end="", flush=True)
     while True:
         time.sleep(0.01)
-has_keys = bool(select.select([0], [], [], 0)[0])
-pathlib.Path(sys.argv[1], "has_keys").write_text(str(has_keys))
+print("keys" if select.select([0], [], [], 0)[0] else "no keys", end="")
 """
 
 
-def test_ctrl_c_on_a_slow_terminal_keeps_the_output_and_drops_the_keys_typed_ahead(tmp_path):
-    def report(name):
-        path = tmp_path / name
-        return eventually(lambda: path.exists() and path.read_text())
-
-    command = shlex.join([sys.executable, "-c", FILL_THE_QUEUE, str(tmp_path)])
-    terminal = Terminal(shell=f"exec {command}")
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_the_frame_arrives_whole_and_keys_typed_ahead_are_dropped(unbuffered):
+    command = shlex.join([sys.executable, "-c", DRAW_UNTIL_CTRL_C])
+    terminal = Terminal(shell=f"exec {command}", PYTHONUNBUFFERED=unbuffered)
     try:
-        written = int(report("written"))
+        assert select.select([terminal.process.child_fd], [], [], 60)[0]
+        time.sleep(0.1)  # nothing is read meanwhile, so the queue fills
         terminal.press("typed ahead" + ENTER + CTRL_C)
-        assert report("has_keys") == "False"
-        assert terminal.finish().replace("\n", "") == "#" * written
+        shown = terminal.process.read()
     finally:
         terminal.close()
+    assert (shown.count("#"), shown.replace("#", "")) == (FRAME_SIZE, "no keys")
