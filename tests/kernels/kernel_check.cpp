@@ -54,34 +54,37 @@ static void check_matmul(int bits, int group_size, int rows) {
   }
 }
 
-static double exact_attention(const Query& query, const std::vector<float>& keys, const std::vector<float>& values,
-                              int dim, int d) {
-  double total = 0, mixed = 0;
+static std::vector<double> exact_attention(const Query& query, const std::vector<float>& keys,
+                                           const std::vector<float>& values, int dim) {
+  std::vector<double> mixed(dim);
+  double total = 0;
   for (int at = query.first; at < query.visible; at++) {
     double score = 0;
-    for (int i = 0; i < dim; i++) score += query.vector[i] * keys[at * dim + i];
-    total += std::exp(score), mixed += std::exp(score) * values[at * dim + d];
+    for (int d = 0; d < dim; d++) score += query.vector[d] * keys[at * dim + d];
+    const double weight = std::exp(score);
+    total += weight;
+    for (int d = 0; d < dim; d++) mixed[d] += weight * values[at * dim + d];
   }
-  return mixed / total;
+  for (double& value : mixed) value /= total;
+  return mixed;
 }
 
-// Tiles of every size must give each query the same bits. The cache goes on past what they see.
+// Tiles of every size must give each query the same bits. The cache also holds positions that they cannot see.
 static void check_attention(int dim, int length) {
   const int stored = ceil_div(length, kPage) * kPage;
   std::vector<Half> pages(2 * stored * dim);
   std::vector<float> keys = noise(stored * dim), values = noise(stored * dim), q = noise(kTileQueries * dim);
   HeadCache cache(pages.data(), 0, 1, dim);
   for (int at = 0; at < stored; at++) cache.write(at, &keys[at * dim], &values[at * dim]);
-  for (float& value : q) value *= 0.15f;
+  for (float& value : q) value *= 0.2f;
   std::vector<float> out(q.size()), alone(q.size());
   Query queries[kTileQueries];
   for (int i = 0; i < kTileQueries; i++) {
     const int visible = std::max(1, length - 7 * i);
     queries[i] = {&q[i * dim], &alone[i * dim], visible, i % 2 ? visible / 2 : 0};
     attend<1>(cache, &queries[i]);
-    for (int d = 0; d < dim; d += 7) {
-      expect(std::fabs(alone[i * dim + d] - exact_attention(queries[i], keys, values, dim, d)) < 2e-3, "attention");
-    }
+    const std::vector<double> exact = exact_attention(queries[i], keys, values, dim);
+    for (int d = 0; d < dim; d++) expect(std::fabs(alone[i * dim + d] - exact[d]) < 2e-3, "attention");
     queries[i].out = &out[i * dim];
   }
   for (int count = 2; count <= kTileQueries; count++) {
@@ -142,7 +145,7 @@ int main() {
     check_matmul(bits, 64, kBlockRows + 3);
   }
   for (bool lines_first : {false, true}) check_gemm(lines_first);
-  for (int dim : {16, 48, 64, 80}) {
+  for (int dim : {16, 32, 48, 64, 80}) {
     for (int length : {1, 41, 64, 65, 171}) check_attention(dim, length);
   }
   check_halves();
