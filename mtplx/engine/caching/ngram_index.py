@@ -16,7 +16,7 @@ _MULTIPLIER, _BITS = 0x9E3779B97F4A7C15, 64  # Fibonacci hashing: a hash's top b
 _MASK = 2**_BITS - 1
 _WINDOW = ORDERS[-1]
 _CHUNK_TOKENS = 4096  # indexed at once, so that NumPy's arrays stay small
-# [window, orders]: what `_slots_of` comes to multiply each of a window's tokens by.
+# [window, orders]: the coefficients of the polynomial hash that `_slots_of` computes.
 _POWERS = np.array(
     [
         [pow(_MULTIPLIER, order - age, 2**_BITS) if age < order else 0 for order in ORDERS]

@@ -62,7 +62,7 @@ inline float exponentiate(float* scores, int first, int visible, int padded) {
 
 // Prefetches the keys or the values of a run of pages. Like the matmul, it reads several places at once.
 struct RunPrefetcher {
-  static constexpr int kLineHalves = 32;
+  static constexpr int kLineHalves = kCacheLine / sizeof(Half);
   const Half* next;
   size_t page_stride;
 
@@ -73,42 +73,42 @@ struct RunPrefetcher {
   }
 };
 
-// The running sums of `Count` queries, which stay in registers. A strip is 16 neighbours in the cache:
-// a page's keys in one dimension, or a part of one position's value.
+// The running sums of `Count` queries, which stay in registers. A slice is 16 consecutive numbers
+// of the KV cache: one dimension of a page's keys, or 16 dimensions of one position's value.
 template <int Count>
-struct StripSums {
-  // Few queries take several strips at once, or each addition would wait for the one before it.
-  static constexpr int kStrips = Count == 1 ? 4 : Count <= 3 ? 2 : 1;
-  Floats sums[Count][kStrips][2];
+struct SliceSums {
+  // With few queries, several slices are processed at once to hide the latency of the multiply-adds.
+  static constexpr int kSlices = Count == 1 ? 4 : Count <= 3 ? 2 : 1;
+  Floats sums[Count][kSlices][2];
 
-  // Calls visit(sum, query, strip, first lane).
+  // Calls visit(sum, query, slice, first lane).
   MTPLX_FLATTEN void for_each(const auto& visit) {
     unrolled<Count>([&](int q) {
-      unrolled<2 * kStrips>([&](int part) { visit(sums[q][part / 2][part % 2], q, part / 2, part % 2 * kLanes); });
+      unrolled<2 * kSlices>([&](int part) { visit(sums[q][part / 2][part % 2], q, part / 2, part % 2 * kLanes); });
     });
   }
 
-  // Adds the strips at `step * stride` times factor(query, step), for a multiple of 16 steps. It
-  // prefetches as many bytes as it reads.
-  MTPLX_FLATTEN void add(const Half* const (&strips)[kStrips], size_t stride, size_t steps, const auto& factor,
+  // At each step, multiplies the slices at offset `step * stride` by factor(query, step), and adds them
+  // to the sums. `steps` must be a multiple of 16. It prefetches as many bytes as it reads.
+  MTPLX_FLATTEN void add(const Half* const (&slices)[kSlices], size_t stride, size_t steps, const auto& factor,
                          RunPrefetcher& ahead) {
-    constexpr size_t kStepsPerPrefetch = kRunPages * RunPrefetcher::kLineHalves / (kStrips * kPage);
+    constexpr size_t kStepsPerPrefetch = kRunPages * RunPrefetcher::kLineHalves / (kSlices * kPage);
     for (size_t first = 0; first < steps; first += kStepsPerPrefetch) {
       ahead.advance();
 #pragma GCC unroll 8
-      for (size_t later = 0; later < kStepsPerPrefetch; later++) add_step(strips, stride, first + later, factor);
+      for (size_t later = 0; later < kStepsPerPrefetch; later++) add_step(slices, stride, first + later, factor);
     }
   }
 
  private:
-  MTPLX_FLATTEN void add_step(const Half* const (&strips)[kStrips], size_t stride, size_t step, const auto& factor) {
-    unrolled<kStrips>([&](int strip) {
-      const Half* from = strips[strip] + step * stride;
+  MTPLX_FLATTEN void add_step(const Half* const (&slices)[kSlices], size_t stride, size_t step, const auto& factor) {
+    unrolled<kSlices>([&](int slice) {
+      const Half* from = slices[slice] + step * stride;
       const Floats low = load_halves(from), high = load_halves(from + kLanes);
       unrolled<Count>([&](int q) {
         const Floats scalar = splat(factor(q, step));
-        sums[q][strip][0] = fma(low, scalar, sums[q][strip][0]);
-        sums[q][strip][1] = fma(high, scalar, sums[q][strip][1]);
+        sums[q][slice][0] = fma(low, scalar, sums[q][slice][0]);
+        sums[q][slice][1] = fma(high, scalar, sums[q][slice][1]);
       });
     });
   }
@@ -117,21 +117,22 @@ struct StripSums {
 // Multiplies the queries by the keys of `pages` pages. `scores` is [Count, pages * kPage].
 template <int Count>
 [[gnu::flatten]] void score_keys(const HeadCache cache, int pages, const Query* queries, float* scores) {
-  constexpr int kStrips = StripSums<Count>::kStrips;
+  constexpr int kSlices = SliceSums<Count>::kSlices;
   const float* vectors[Count];
   unrolled<Count>([&](int q) { vectors[q] = queries[q].vector; });
   for (int run = 0; run < pages; run += kRunPages) {
     const int end = std::min(pages, run + kRunPages);
     RunPrefetcher ahead{end < pages ? cache.keys(end) : cache.values(0), cache.page_stride};
-    for (int first = run; first < end; first += kStrips) {
-      auto page_of = [&](int strip) { return std::min(first + strip, end - 1); };  // spare strips repeat the last
-      const Half* strips[kStrips];
-      unrolled<kStrips>([&](int strip) { strips[strip] = cache.keys(page_of(strip)); });
-      StripSums<Count> sums;
+    for (int first = run; first < end; first += kSlices) {
+      // Slices past the end repeat the last page, and store the same scores again.
+      auto page_of = [&](int slice) { return std::min(first + slice, end - 1); };
+      const Half* slices[kSlices];
+      unrolled<kSlices>([&](int slice) { slices[slice] = cache.keys(page_of(slice)); });
+      SliceSums<Count> sums;
       sums.for_each([](Floats& sum, int, int, int) { sum = Floats{}; });
-      sums.add(strips, kPage, cache.head_dim, [&](int q, size_t d) { return vectors[q][d]; }, ahead);
-      sums.for_each([&](Floats sum, int q, int strip, int lane) {
-        store(scores + (size_t(q) * pages + page_of(strip)) * kPage + lane, sum);
+      sums.add(slices, kPage, cache.head_dim, [&](int q, size_t d) { return vectors[q][d]; }, ahead);
+      sums.for_each([&](Floats sum, int q, int slice, int lane) {
+        store(scores + (size_t(q) * pages + page_of(slice)) * kPage + lane, sum);
       });
     }
   }
@@ -141,24 +142,25 @@ template <int Count>
 // It reads whole pages. Unused slots have a weight of zero, and a cache holds only finite numbers.
 template <int Count>
 [[gnu::flatten]] void sum_values(const HeadCache cache, int pages, const float* weights, float* totals) {
-  constexpr int kStrips = StripSums<Count>::kStrips;
+  constexpr int kSlices = SliceSums<Count>::kSlices;
   const int head_dim = cache.head_dim;
   const size_t padded = pages * kPage;
   for (int run = 0; run < pages; run += kRunPages) {
     const int end = std::min(pages, run + kRunPages);
     RunPrefetcher ahead{cache.values(end < pages ? end : run), cache.page_stride};
-    for (int first = 0; first < head_dim; first += kStrips * kPage) {
-      auto start_of = [&](int strip) { return std::min(first + strip * kPage, head_dim - kPage); };  // as above
-      auto total_of = [&](int q, int strip) { return totals + q * head_dim + start_of(strip); };
-      StripSums<Count> sums;
-      sums.for_each([&](Floats& sum, int q, int strip, int lane) { sum = load<Floats>(total_of(q, strip) + lane); });
+    for (int first = 0; first < head_dim; first += kSlices * kPage) {
+      // Slices past the end repeat the last 16 dimensions, and store the same totals again.
+      auto start_of = [&](int slice) { return std::min(first + slice * kPage, head_dim - kPage); };
+      auto total_of = [&](int q, int slice) { return totals + q * head_dim + start_of(slice); };
+      SliceSums<Count> sums;
+      sums.for_each([&](Floats& sum, int q, int slice, int lane) { sum = load<Floats>(total_of(q, slice) + lane); });
       for (int page = run; page < end; page++) {
-        const Half* strips[kStrips];
-        unrolled<kStrips>([&](int strip) { strips[strip] = cache.values(page) + start_of(strip); });
+        const Half* slices[kSlices];
+        unrolled<kSlices>([&](int slice) { slices[slice] = cache.values(page) + start_of(slice); });
         const float* own = weights + page * kPage;
-        sums.add(strips, head_dim, kPage, [&](int q, size_t slot) { return own[q * padded + slot]; }, ahead);
+        sums.add(slices, head_dim, kPage, [&](int q, size_t slot) { return own[q * padded + slot]; }, ahead);
       }
-      sums.for_each([&](Floats sum, int q, int strip, int lane) { store(total_of(q, strip) + lane, sum); });
+      sums.for_each([&](Floats sum, int q, int slice, int lane) { store(total_of(q, slice) + lane, sum); });
     }
   }
 }

@@ -43,7 +43,7 @@ struct Delta {
 
   // Runs one key head and its value heads, which depend on no other head.
   void run(const DeltaPass& pass, int key_head) const {
-    static thread_local std::vector<Floats> reused;  // of vectors, so that it is aligned
+    static thread_local std::vector<Floats> reused;  // the type gives it a vector's alignment
     const size_t steps = pass.steps();
     reused.resize(ceil_div(kStateRows * key_dim + steps * (2 * key_dim + value_dim + 2), kLanes));
     float *state_rows = reinterpret_cast<float*>(reused.data()), *queries = state_rows + kStateRows * key_dim;
@@ -71,7 +71,7 @@ struct Delta {
 
   struct Head {
     const float *queries, *keys, *values, *decays, *strengths;  // one of each for every step
-    float* state_rows;                                          // those in hand, after each step
+    float* state_rows;                                          // [kStateRows, key_dim], updated at each step
   };
 
   // Convolves `width` channels from `first` on into out [steps, width], and stores their next tail.

@@ -40,11 +40,17 @@ class Routing {
     });
   }
 
-  // Runs body(block, panel) over the `panels` of each block's expert, in parallel.
+  // Runs body(block, first panel, last panel) over the `panels` of each block's expert, in parallel.
+  template <class Body>
+  void for_panel_ranges(int panels, const Body& body) const {
+    for_ranges(blocks.size(), panels, [&](int index, int first, int last) { body(blocks[index], first, last); });
+  }
+
+  // The same for body(block, panel).
   template <class Body>
   void for_panels(int panels, const Body& body) const {
-    pool().run(blocks.size() * panels, [&](int first, int last) {
-      for (int task = first; task < last; task++) body(blocks[task / panels], task % panels);
+    for_panel_ranges(panels, [&](const Block& block, int first, int last) {
+      for (int panel = first; panel < last; panel++) body(block, panel);
     });
   }
 
@@ -183,10 +189,10 @@ struct MixtureMlp : Mlp {
     s.routing.gather(s.normed.floats(), top_k, *routed.gate, s.input);
     if (!shares_input) s.routing.gather(s.normed.floats(), top_k, *routed.up, s.up_input);
     float* hidden = reserve(s.hidden, size_t(slots) * hidden_width);
-    for_ranges(s.routing.blocks.size(), panels, [&](int index, int first, int last) {
-      const auto [expert, slot, count] = s.routing.blocks[index];
-      routed.hidden_panels(expert * panels + first, expert * panels + last, s.input, shares_input ? s.input : s.up_input,
-                           slot, count, hidden);
+    s.routing.for_panel_ranges(panels, [&](const Routing::Block& block, int first, int last) {
+      const int start = block.expert * panels;
+      routed.hidden_panels(start + first, start + last, s.input, shares_input ? s.input : s.up_input, block.slot,
+                           block.count, hidden);
     });
     s.input.set(hidden, slots, *routed.down);
     s.routing.multiply(*routed.down, width(), s.input, reserve(s.routed, size_t(slots) * width()));

@@ -65,7 +65,7 @@ struct Layer : Shared<Layer> {
     place_rows(segments, s);
     project(x, s, out != nullptr);
     const float* rotations = s.rotations.of(rope, s.angles);
-    // Threads divide the heads between them before the rows, since a head's rows share cache lines.
+    // The work is split by KV head first, since one head's keys for neighbouring rows share cache lines.
     for_ranges(kv_heads, s.rows(), [&](int kv_head, int first, int last) {
       for (int row = first; row < last; row++) {
         const float* rotation = rotations + size_t(row) * 2 * rope.pairs();

@@ -32,11 +32,11 @@ class BandwidthProbe {
 
   // Each thread reads `streams` places at once, and prefetches `ahead` bytes beyond each.
   double bytes_per_second(int streams, size_t ahead) const {
-    const size_t length = kChunk / streams / kLine * kLine;
+    const size_t length = kChunk / streams / kCacheLine * kCacheLine;
     const double seconds = time_tasks(chunks_, [&](int chunk) {
       const uint8_t* start = arena_.data() + chunk * kChunk;
       Ints seen{};
-      for (const uint8_t* line = start; line < start + length; line += kLine) {
+      for (const uint8_t* line = start; line < start + length; line += kCacheLine) {
         for (int stream = 0; stream < streams; stream++) {
           const uint8_t* at = line + stream * length;
           __builtin_prefetch(at + ahead);
@@ -49,7 +49,7 @@ class BandwidthProbe {
   }
 
  private:
-  static constexpr size_t kChunk = 1 << 20, kLine = 64;
+  static constexpr size_t kChunk = 1 << 20;
   const int chunks_;
   const Arena arena_;
 };

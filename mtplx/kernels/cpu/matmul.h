@@ -38,7 +38,7 @@ class Activations {
     auto codes = [start = &codes_[row], step = stride()](int block) { return start + block * step; };
     Floats peaks{};
     for (int block = 0; block < num_blocks; block++) {
-      __builtin_prefetch(codes(block), 1);  // other cores still hold the last codes that were here
+      __builtin_prefetch(codes(block), 1);  // other cores have read this line, so request it early
       for (int i = block * kCodeBlock; i < (block + 1) * kCodeBlock; i += kLanes) peaks = max(peaks, max(at(i), -at(i)));
     }
     float peak = std::max(max_lanes(peaks), 1e-30f), inverse = 32767 / peak;
@@ -149,7 +149,7 @@ inline void matmul(const Matrix& m, const Activations& x, float* out, const floa
     // Another core may hold these cache lines, so fetch them while the panel is being multiplied.
     for (int r = 0; r < count; r++) __builtin_prefetch((residual ? residual : out) + at(r) + columns - 1, 1);
     multiply_panel(m, panel, x, row, count, result);
-    // Whole vectors, because a load that spans two narrower stores has to wait for both to finish.
+    // This copies whole vectors. memcpy may use narrower stores, which defeat store forwarding.
     for (int r = 0; r < count; r++) {
       const float* product = reinterpret_cast<const float*>(result[r]);
       for_lanes(columns, [&](auto read, auto write) {

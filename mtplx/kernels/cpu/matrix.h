@@ -23,7 +23,7 @@
 namespace mtplx {
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kRunBytes = 2 * kPanel, kCacheLine = 64, kStripes = 4;
+constexpr int kRunBytes = 2 * kPanel, kStripes = 4;
 constexpr int kMaxGroupSize = 128;
 constexpr int kHeaderSize = 2 * kPanel;
 // Scales and biases are multiplied by this when stored, to keep small ones out of Half's subnormal range.

@@ -25,7 +25,7 @@ struct GatedMatrices {
   // Some panels of the down projection's input, for `count` rows from `row` on. `hidden` is
   // [rows, down->inputs]. Where the matrices hold many experts, the panels count through all of them.
   //
-  // It reads all of the gate's panels first. Taking the two matrices in turns takes up to 15% longer.
+  // It reads all of the gate's panels first. Alternating between the two matrices is up to 15% slower.
   void hidden_panels(int first, int last, const Activations& gate_input, const Activations& up_input, int row,
                      int count, float* hidden) const {
     const size_t width = down->inputs;

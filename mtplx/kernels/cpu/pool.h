@@ -115,13 +115,13 @@ void for_rows(int rows, const Body& body) {
   rows < 8 ? range(0, rows) : pool().run(rows, range);
 }
 
-// Runs body(group, first, last) over the `size` tasks of each group. A range lies within one group.
+// Runs an [outer, inner] grid of tasks. Calls body(outer index, first, last) with ranges of inner indexes.
 template <class Body>
-void for_ranges(int groups, int size, const Body& body) {
-  if (!size) return;
-  pool().run(groups * size, [&](int first, int last) {
-    for (int group = first / size, start = group * size; start < last; group++, start += size) {
-      body(group, std::max(first - start, 0), std::min(last - start, size));
+void for_ranges(int outer, int inner, const Body& body) {
+  if (!inner) return;
+  pool().run(outer * inner, [&](int first, int last) {
+    for (int index = first / inner, start = index * inner; start < last; index++, start += inner) {
+      body(index, std::max(first - start, 0), std::min(last - start, inner));
     }
   });
 }

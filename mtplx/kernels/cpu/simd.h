@@ -28,6 +28,7 @@
 namespace mtplx {
 
 constexpr int kLanes = 8;
+constexpr int kCacheLine = 64;  // bytes
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using Half = uint16_t;  // IEEE binary16
